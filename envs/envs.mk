@@ -17,17 +17,11 @@ run: env
 
 env: $(VENV)/installed
 
-# Transformer Engine is compiled against the torch that is installed first. It needs CUDA 13 and cuDNN.
 env-gpu: | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(INTERPRETER) $(VENV)-gpu
-	grep -v '^transformer-engine-torch=' envs/gpu.lock | \
-		$(UV) pip install --python $(VENV)-gpu --no-deps --compile-bytecode -r - $(MILEPOST)
-	$(UV) pip install --python $(VENV)-gpu --no-deps --compile-bytecode --no-build-isolation \
-		$$(grep '^transformer-engine-torch=' envs/gpu.lock)
+	sh envs/gpu.sh $(UV) "$(INTERPRETER)" $(VENV)-gpu envs/gpu.lock $(MILEPOST)
 
 env-vllm: | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(INTERPRETER) $(VENV)-vllm
-	$(UV) pip install --python $(VENV)-vllm --no-deps --compile-bytecode -r envs/vllm.lock
+	sh envs/gpu.sh $(UV) "$(INTERPRETER)" $(VENV)-vllm envs/vllm.lock
 
 # Any Python 3 can install uv, which then finds or fetches Python 3.12.
 $(UV):

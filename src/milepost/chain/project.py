@@ -16,6 +16,7 @@ _COPIED = (
     "config/recipe.schema.json",
     "envs/*.lock",
     "envs/envs.mk",
+    "envs/gpu.sh",
     "profiles/*/*.yaml",
 )
 _MAKEFILE = """\

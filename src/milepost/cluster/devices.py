@@ -1,12 +1,16 @@
 """All that differs between a CPU, an NVIDIA GPU and an Ascend NPU. torch is imported only when needed."""
 
 import os
+import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from milepost.cluster.network import interface_of
+from milepost.cluster.toolkit import Toolkit, kernel_caches
 from milepost.errors import UserError
 
 if TYPE_CHECKING:
@@ -40,6 +44,11 @@ class Device:
         exactly = {} if self is CPU else {f"{self.backend.upper()}_SOCKET_IFNAME": f"={interface}"}
         return {"GLOO_SOCKET_IFNAME": interface, **exactly, **self.environment}
 
+    def variables(self, address: str, python: str = sys.executable) -> dict[str, str]:
+        """Return the whole environment of a process that computes on this kind of device with this Python."""
+        inherited = {**self.network(address), **(kernel_caches() if self is CUDA else {}), **os.environ}
+        return inherited | (Toolkit.of(python).variables(inherited) if self is CUDA else {})
+
     def only(self, indices: Iterable[int]) -> dict[str, str]:
         """What leaves a child process these of our devices."""
         if self is CPU:
@@ -51,10 +60,11 @@ class Device:
         """Make this process one that computes on a device. The user's own variables stay."""
         import torch
 
-        for name, value in {**self.network(address), **(self.trainer_environment if trainer else {})}.items():
-            os.environ.setdefault(name, value)
+        os.environ.update({**(self.trainer_environment if trainer else {}), **self.variables(address)})
         if self is CPU:
             return torch.device("cpu")
+        if self is CUDA:
+            Toolkit.of().load_cudnn()
         if self is NPU:
             import_module("torch_npu")
             if trainer:
@@ -63,14 +73,22 @@ class Device:
         return torch.device(self.name, index)
 
 
+def nccl_memory(gpus: Path = Path("/proc/driver/nvidia/gpus")) -> dict[str, str]:
+    """Return the setting of NCCL on which the trainer and SGLang must agree, or they cannot form a group.
+
+    NVLink between nodes needs it on. Elsewhere SGLang turns it off.
+    """
+    fabric = any(re.search("GB[23]00", file.read_text()) for file in gpus.glob("*/information"))
+    return {"NCCL_CUMEM_ENABLE": os.environ.get("NCCL_CUMEM_ENABLE", str(int(fabric)))}
+
+
 CPU = Device("cpu", "CPU", "gloo")
 CUDA = Device(
     "cuda",
     "GPU",
     "nccl",
     "CUDA_VISIBLE_DEVICES",
-    # The second is as in SGLang, or the two cannot form a group.
-    trainer_environment={"CUDA_DEVICE_MAX_CONNECTIONS": "1", "NCCL_CUMEM_ENABLE": "0"},
+    trainer_environment={"CUDA_DEVICE_MAX_CONNECTIONS": "1", **nccl_memory()},
 )
 NPU = Device(
     "npu",

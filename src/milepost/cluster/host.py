@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -48,18 +49,30 @@ class Host:
             "gpus": gpus,
         }
 
+    def interface_of(self, address: str) -> str:
+        return network.interface_of(address)
+
     def free_ports(self, address: str, count: int) -> int:
         return network.free_ports(address, count)
 
     def start(
-        self, command: list[str], environment: dict[str, str], address: str, log: Path, device: str = "cuda"
+        self,
+        command: list[str],
+        environment: dict[str, str],
+        address: str,
+        log: Path,
+        device: str = "cuda",
+        python: str = sys.executable,
     ) -> int:
-        """The program leads its own process group. Its standard input closes when this process dies."""
+        """Start a program, with the tools and libraries of the environment of `python`.
+
+        It leads its own process group. Its standard input closes when this process dies.
+        """
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
             program = subprocess.Popen(
                 command,
-                env={**DEVICES[device].network(address), **os.environ, **environment},
+                env=DEVICES[device].variables(address, python) | environment,
                 stdin=subprocess.PIPE,
                 stdout=file,
                 stderr=file,
