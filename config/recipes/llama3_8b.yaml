@@ -36,7 +36,7 @@ train:
   # fp8: true
   micro_batch: 1
   save_every: 500
-parallel: {cp: 2}
+parallel: {cp: 4}   # NeMo has 2, which leaves no room for CUDA on an 80 GB card.
 cluster: {nodes: 1, devices: 8, device: cuda}
 profile: {first_step: 10}
 logging: {tensorboard: true}

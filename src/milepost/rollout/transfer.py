@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed import distributed_c10d
 
+from milepost.cluster.collectives import all_gather_values, gather_values
 from milepost.rollout.buckets import Bucket, Shipment, Tensors
 from milepost.rollout.http import Endpoint, EngineGone
 
@@ -33,11 +34,10 @@ class HandOver[C: Endpoint](ABC):
         alive = self.engines
         wanted = any(dist.get_rank() in ranks for ranks in self.engines.values())
         for bucket in self.shipment.buckets(tensors):
-            handles: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(handles, self.handle(bucket) if wanted else None)
+            handles = gather_values(self.handle(bucket) if wanted else None)
             if dist.get_rank() == 0:
                 alive = deliver(alive, handles, self.post)
-            dist.all_gather_object(handles, None)  # Each bucket must live until it has been read.
+            all_gather_values(None)  # Each bucket must live until it has been read.
         return [engine for engine in self.engines if engine not in alive]
 
     @abstractmethod

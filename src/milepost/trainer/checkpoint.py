@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import torch.distributed as dist
+import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import extract_matching_values
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelLoadStrategyWrapper
-from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, TorchDistLoadShardedStrategy
 from torch.distributed.checkpoint import default_planner
 
+from milepost.cluster.collectives import all_gather_values
 from milepost.errors import MilepostError, UserError
 from milepost.store import hash_file
 from milepost.trainer.model import Model
@@ -55,7 +56,10 @@ class Save:
             state["optimizer"] = optimizer.shards(state)
         # The writer is a thread, so it needs no manager process, which would import `__main__` again.
         filesystem_async._results_queue = queue.Queue()
-        with patch.object(default_planner, "_validate_global_plan", _check_coverage):
+        with (
+            patch.object(default_planner, "_validate_global_plan", _check_coverage),
+            patch.object(MCoreSavePlanner, "transform_object", lambda _, item, data: _without_base(data)),
+        ):
             self.request = dist_checkpointing.save(
                 state, str(folder), async_sharded_save=True, async_strategy="mcore"
             )
@@ -68,9 +72,7 @@ class Save:
     def finish(self) -> dict[str, str]:
         """Wait for all ranks, write the metadata, and return the hash of each of this rank's files."""
         error = self.written.exception()
-        errors: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(errors, error and str(error))
-        if reason := next(filter(None, errors), None):
+        if reason := next(filter(None, all_gather_values(error and str(error))), None):
             if shutil.disk_usage(self.folder).free < 1 << 20 or "quota" in reason:
                 raise UserError(
                     f"The disk is full, so {self.folder} was not saved. Free some space and run again."
@@ -103,7 +105,23 @@ def _check_coverage(plans: Any, metadata: Any) -> list[str]:
     return faults
 
 
+def _without_base(data: Any) -> Any:
+    """Give a view on the host a storage that holds only its own bytes, without copying them.
+
+    Megatron would clone all views before it writes the first. For an offloaded optimiser that is most of its state.
+    """
+    if not (isinstance(data, torch.Tensor) and data.is_cpu and data.is_contiguous()):
+        return data
+    start = int(data.storage_offset()) * data.element_size()
+    own = data.untyped_storage()[start : start + data.nbytes]
+    return data.new_empty(0).set_(own).view(data.shape)
+
+
 def _on_host(bucket: Any, copy: bool) -> Any:
-    """Megatron's own staging copies nothing that is on the host already, where training would change it."""
+    """Bring a file's tensors to the host: with `copy` all of them now, and otherwise each as it is written.
+
+    Megatron's own staging copies nothing that is on the host already, where training would change it.
+    """
     file, key, (objects, tensors) = bucket
-    return file, key, (objects, [(item, tensor.to("cpu", copy=copy)) for item, tensor in tensors])
+    staged = ((item, tensor.to("cpu", copy=copy)) for item, tensor in tensors)
+    return file, key, (objects, list(staged) if copy else staged)

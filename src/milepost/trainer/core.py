@@ -1,4 +1,7 @@
-"""One rank of the trainer. Every method is collective: all ranks call it, with the same arguments."""
+"""One rank of the trainer. Every method is collective: all ranks call it.
+
+Their arguments are the same, except that each may be handed its own shard of a batch in place of the whole.
+"""
 
 import gc
 from collections import Counter
@@ -13,6 +16,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from milepost.cluster.collectives import gather_values
 from milepost.cluster.memory import Parked
 from milepost.recipe import Training
 from milepost.recipe.schema import Profile
@@ -22,6 +26,9 @@ from milepost.trainer.batch import Example, Loss, Update
 from milepost.trainer.model import Model
 from milepost.trainer.optimizer import Optimizer
 from milepost.trainer.passes import Passes
+from milepost.trainer.shards import BatchShard, Position
+
+type Batch = Sequence[Example] | BatchShard
 
 
 class Trainer:
@@ -43,21 +50,27 @@ class Trainer:
         if self.gc_every:
             gc.disable()
 
+    def position(self) -> Position:
+        return self.passes.position
+
     def keep_reference(self) -> None:
         """Remember the present weights, for `logprobs(reference=True)`."""
         self.reference = self.model.copy_to_host()
 
     def logprobs(
-        self, examples: Sequence[Example], temperature: float = 1.0, reference: bool = False
+        self, examples: Batch, temperature: float = 1.0, reference: bool = False
     ) -> list[NDArray[np.float32]] | None:
         """Of each example's scored tokens. Only rank 0 gets them."""
         with self.model.with_weights(self.reference) if reference else nullcontext():
             results = self.passes.run(examples, _keep_logprobs, temperature=temperature, backward=False)
-        parts = self._gather({index: result["logprobs"].cpu().numpy() for index, result in results.items()})
-        merged = {index: values for part in parts for index, values in part.items()}
-        return [merged[index] for index in range(len(examples))] if dist.get_rank() == 0 else None
+        own = {index: result["logprobs"].cpu().numpy().tobytes() for index, result in results.items()}
+        merged = {
+            i: np.frombuffer(raw, np.float32).copy() for part in self._gather(own) for i, raw in part.items()
+        }
+        size = examples.size if isinstance(examples, BatchShard) else len(examples)
+        return [merged[index] for index in range(size)] if dist.get_rank() == 0 else None
 
-    def update(self, examples: Sequence[Example], loss: Loss) -> Update:
+    def update(self, examples: Batch, loss: Loss) -> Update:
         """One optimiser step on the sum of the examples' losses. With no example the gradient is zero."""
         self.model.reseed((self.seed * 1_000_003 + self.optimizer.updates) % 2**31)
         self.optimizer.zero_grad()
@@ -70,7 +83,7 @@ class Trainer:
             gc.collect()
         return Update(self._add_up(results), grad_norm, lr, scale)
 
-    def measure(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
+    def measure(self, examples: Batch, loss: Loss) -> dict[str, float]:
         """The sums that `update` would report, from a forward pass alone."""
         return self._add_up(self.passes.run(examples, loss, temperature=loss.temperature, backward=False))
 
@@ -183,10 +196,7 @@ class Trainer:
     def _gather(self, results: dict[int, Any]) -> list[dict[int, Any]]:
         """On rank 0, the results of each data-parallel rank."""
         groups = self.model.groups
-        mine = results if groups.tp.rank() == groups.cp.rank() == 0 else {}
-        parts: list[Any] = [{} for _ in range(dist.get_world_size())]
-        dist.gather_object(mine, parts if dist.get_rank() == 0 else None)
-        return parts
+        return gather_values(results if groups.tp.rank() == groups.cp.rank() == 0 else {})
 
 
 def _dtypes(tensors: Sequence[Tensor]) -> str:

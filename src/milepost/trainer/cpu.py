@@ -24,6 +24,8 @@ _replace: Callable[[Any, str, Any], None] = setattr
 
 @functools.cache
 def install() -> None:
+    # In the GPU environment Megatron would take its optimiser's kernels, or fail to load the driver.
+    sys.modules.setdefault("transformer_engine", None)  # type: ignore[arg-type]
     # Megatron's `jit_fuser` is `torch.compile`, which imports its compiler even when that is disabled.
     _replace(torch, "compile", lambda function=None, **_: function or (lambda later: later))
     _answer_cuda_calls()

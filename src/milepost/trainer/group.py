@@ -16,6 +16,7 @@ from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes, results
 from milepost.recipe import Training
 from milepost.trainer.batch import Example, Loss, Update
+from milepost.trainer.shards import Position, shard_batch
 
 
 class TrainerGroup:
@@ -44,6 +45,7 @@ class TrainerGroup:
             worker.submit("join", store, rank, len(self.ranks), self.recipe, hf, converted)
             for rank, worker in enumerate(self.ranks)
         )
+        self.positions: list[Position] = self.call("position")
 
     def keep_reference(self) -> None:
         self.call("keep_reference")
@@ -51,13 +53,13 @@ class TrainerGroup:
     def logprobs(
         self, examples: Sequence[Example], temperature: float, reference: bool = False
     ) -> list[NDArray[np.float32]]:
-        return self.call("logprobs", self._share(examples, 1 / 3), temperature, reference)[0]
+        return self._pass("logprobs", examples, temperature, reference)
 
     def update(self, examples: Sequence[Example], loss: Loss) -> Update:
-        return self.call("update", self._share(examples, 1), loss)[0]
+        return self._pass("update", examples, loss, backward=True)
 
     def measure(self, examples: Sequence[Example], loss: Loss) -> dict[str, float]:
-        return self.call("measure", self._share(examples, 1 / 3), loss)[0]
+        return self._pass("measure", examples, loss)
 
     def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], Any]) -> Any:
         return self.call("send_weights", send)[0]
@@ -73,7 +75,15 @@ class TrainerGroup:
             futures: list[Future[Any]] = [rank.submit(method, *arguments) for rank in self.ranks]
         return results(futures)
 
-    def _share(self, examples: Sequence[Example], work: float) -> Any:
+    def _pass(self, method: str, examples: Sequence[Example], *arguments: Any, backward: bool = False) -> Any:
+        """Call a method with each rank's own shard of the examples, and return rank 0's answer."""
         for example in examples:
-            self.work[len(example.tokens) - 1] += work * (len(example.tokens) - 1)
-        return self.nodes.share(examples)
+            self.work[len(example.tokens) - 1] += (len(example.tokens) - 1) * (1 if backward else 1 / 3)
+        shards: dict[int, Any] = {}
+        for ranks, shard in shard_batch(examples, self.positions, backward=backward):
+            shards |= dict.fromkeys(ranks, self.nodes.share(shard))
+        with self.order:
+            futures = [
+                worker.submit(method, shards[rank], *arguments) for rank, worker in enumerate(self.ranks)
+            ]
+        return results(futures)[0]

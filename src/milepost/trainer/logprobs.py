@@ -5,7 +5,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import pad
+
+_WORDS = 8192
+"""Rows of the output layer whose gradient is computed at one time."""
 
 
 def score_tokens(
@@ -17,13 +19,15 @@ def score_tokens(
     temperature: float,
     chunk: int,
     group: dist.ProcessGroup,
+    main_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log-probability of each target and the entropy at each position, both [N] and fp32.
 
     `hidden` is [N, H]. `weight` is this rank's rows of the output layer, which is split over `group`
     and may be padded past `vocab`. The gradient of `hidden` is this rank's term of a sum over `group`.
+    With `main_grad`, the gradient of `weight` is added to that in place, and autograd gets none.
     """
-    return _Score.apply(hidden, weight, targets, vocab, temperature, chunk, group)
+    return _Score.apply(hidden, weight, targets, vocab, temperature, chunk, group, main_grad)
 
 
 class _Score(torch.autograd.Function):
@@ -37,6 +41,7 @@ class _Score(torch.autograd.Function):
         temperature: float,
         chunk: int,
         group: dist.ProcessGroup,
+        main_grad: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         first = group.rank() * len(weight)
         real = weight[: max(0, vocab - first)]
@@ -65,7 +70,7 @@ class _Score(torch.autograd.Function):
             mean = (normalisers.softmax(0) * means).sum(0)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, local, mine, normaliser, mean)
-        ctx.real, ctx.temperature, ctx.chunk = len(real), temperature, chunk
+        ctx.real, ctx.temperature, ctx.chunk, ctx.main_grad = len(real), temperature, chunk, main_grad
         return chosen - normaliser, normaliser - mean
 
     @staticmethod
@@ -75,7 +80,8 @@ class _Score(torch.autograd.Function):
         if of_logprob is None:
             of_logprob = torch.zeros_like(mean)
         real = weight[: ctx.real]
-        of_hidden, of_weight = torch.zeros_like(hidden), None
+        of_hidden = torch.zeros_like(hidden)
+        of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.main_grad is None else ctx.main_grad
         for rows in _chunks(len(hidden) if ctx.real else 0, ctx.chunk):
             logits = _logits(hidden[rows], real, ctx.temperature) if ctx.logits is None else ctx.logits
             # d logprob = onehot − p, and d entropy = −p × (logit − mean logit).
@@ -87,14 +93,10 @@ class _Score(torch.autograd.Function):
             of_logits = of_logits.scatter_add_(1, local[rows, None].clamp(0, ctx.real - 1), at_target)
             of_logits = of_logits.to(hidden.dtype)
             of_hidden[rows] = of_logits @ real
-            term = of_logits.T @ hidden[rows]
-            of_weight = term if of_weight is None else of_weight.float().add_(term)
+            for words in _chunks(ctx.real, _WORDS):
+                of_weight[: ctx.real][words].add_(of_logits[:, words].T @ hidden[rows])
         ctx.logits = None
-        if of_weight is None:
-            of_weight = torch.zeros_like(real)
-        if len(real) < len(weight):
-            of_weight = pad(of_weight, (0, 0, 0, len(weight) - len(real)))
-        return of_hidden, of_weight.to(weight.dtype), None, None, None, None, None
+        return of_hidden, of_weight.to(weight.dtype) if ctx.main_grad is None else None, *[None] * 6
 
 
 def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from milepost.cluster.toolkit import check_cudnn
 from milepost.errors import MilepostError, UserError
 from milepost.models import Architecture, read_config
 from milepost.models.hyena import Hyena
@@ -33,7 +35,9 @@ class Model:
 
     def __init__(self, recipe: Training, folder: Path, device: torch.device) -> None:
         self.folder, self.device = folder, device
-        self.transformer_engine = HAVE_TRANSFORMER_ENGINE and device.type == "cuda"
+        self.transformer_engine = uses_transformer_engine(device)
+        if self.transformer_engine:
+            check_cudnn(import_module("transformer_engine_torch").get_cudnn_version())
         self.parallel_load = recipe.train.parallel_load
         self.bridge, provider = _describe(folder)
         self.recurrent = isinstance(provider, NemotronProvider | HyenaProvider)
@@ -169,6 +173,10 @@ class Model:
                 f"The model in {self.folder} needs Transformer Engine. Without it Milepost has only "
                 "full attention and RMS norms."
             )
+
+
+def uses_transformer_engine(device: torch.device) -> bool:
+    return HAVE_TRANSFORMER_ENGINE and device.type == "cuda"
 
 
 def _describe(folder: Path) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """Megatron's distributed Adam and its schedule, with state that any layout can load."""
 
+import gc
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +30,8 @@ class Optimizer:
         exceptions = get_standard_config_overrides(model.configs.optimizer)  # No decay on vectors.
         exceptions[ParamKey(attr="no_weight_decay")] = {"wd_mult": 0.0}
         self.megatron = get_megatron_optimizer(model.configs.optimizer, model.chunks, exceptions)
+        if train.offload_optimizer:
+            gc.collect()  # Megatron builds it twice, and the first holds an fp32 copy of the weights in a cycle.
         self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for part in self.parts:
             if isinstance(part.optimizer, torch.optim.AdamW):

@@ -1,6 +1,6 @@
 """Which examples go into which micro-batch, and on which data-parallel rank.
 
-Every rank computes the same answer from the same examples, so no message is needed.
+The answer follows from the examples alone, so the driver and any rank find the same one.
 """
 
 import heapq

@@ -18,6 +18,7 @@ from milepost.trainer.logprobs import score_tokens
 from milepost.trainer.microbatch import MicroBatch, lay_out
 from milepost.trainer.model import Model
 from milepost.trainer.packing import Packing
+from milepost.trainer.shards import BatchShard, Position, shard_batch
 
 type Head = Callable[[Tensor, Tensor, Example], dict[str, Tensor]]
 """From an example's log-probabilities and entropies to named results. "loss" is differentiated."""
@@ -28,8 +29,6 @@ class Passes:
         self.model, self.groups, self.config = model, model.groups, model.config
         self.chunk = recipe.train.logprob_chunk
         parallel, train = recipe.parallel, recipe.train
-        self.sizes = {True: train.micro_batch, False: train.logprob_micro_batch or train.micro_batch}
-        """Examples in a micro-batch, by whether it has a backward pass."""
         self.packing = Packing(
             budget=recipe.train.tokens_per_device * parallel.cp,
             ranks=self.groups.dp.size(),
@@ -42,6 +41,16 @@ class Passes:
         self.replays = {
             chunk: replay.attach(bare) for chunk, bare in zip(model.chunks, model.bare, strict=True)
         }
+        routed = tuple(layer for routers in self.replays.values() for layer in routers)
+        self.position = Position(
+            forward=replace(self.packing, size=train.logprob_micro_batch or train.micro_batch),
+            backward=replace(self.packing, size=train.micro_batch),
+            dp_rank=self.groups.dp.rank(),
+            # A context is shared only if every layer routes it alike, and all stages must agree on that.
+            layers=None if self.packing.share else routed,
+        )
+        self.columns = {layer: layer if self.packing.share else routed.index(layer) for layer in routed}
+        """Where each of this rank's routers finds its experts in an example's routes."""
         self.current: MicroBatch | None = None
         self.factor = 1
         if self.packing.share:
@@ -49,16 +58,38 @@ class Passes:
                 bare.rotary_pos_emb.register_forward_hook(self._rotate_by_position)
 
     def run(
-        self, examples: Sequence[Example], head: Head, *, temperature: float, backward: bool
+        self, examples: Sequence[Example] | BatchShard, head: Head, *, temperature: float, backward: bool
     ) -> dict[int, dict[str, Tensor]]:
-        """The head's results by example, for those of this data-parallel rank, on the last stage."""
-        replay.check_recorded(examples, [layer for routers in self.replays.values() for layer in routers])
-        plan = replace(self.packing, size=self.sizes[backward]).plan(examples)[self.groups.dp.rank()]
-        longest = max(sum(bundle.tokens for bundle in bundles) for bundles in plan)
-        batches = [
-            lay_out(
+        """Run this rank's shard of a batch. The last stage returns the head's results, by place in the batch."""
+        if isinstance(examples, BatchShard):
+            shard = examples
+        else:
+            [(_, shard)] = shard_batch(examples, [self.position], backward=backward)
+        replay.check_recorded(shard.examples, self.columns)
+        count = len(shard.micro_batches)
+        for chunk in self.model.chunks:
+            chunk.train(backward)
+        # Where Megatron averages gradients over micro-batches and ranks, this makes them a sum again.
+        self.factor = 1 if self.config.calculate_per_token_loss else count * self.groups.dp_cp.size()
+        with torch.set_grad_enabled(backward):
+            results = get_forward_backward_func()(
+                forward_step_func=partial(self._forward, shard.examples, head, temperature),
+                data_iterator=[self._lay_out(shard) for _ in self.model.chunks],
+                model=self.model.chunks,
+                num_microbatches=count,
+                seq_length=len(next(self._lay_out(shard)).tokens) * self.groups.cp.size(),
+                micro_batch_size=1,
+                forward_only=not backward,
+            )
+        return {shard.indices[place]: result for batch in results for place, result in batch.items()}
+
+    def _lay_out(self, shard: BatchShard) -> Iterator[MicroBatch]:
+        """Put each micro-batch on the device when its turn comes."""
+        longest = max(sum(bundle.tokens for bundle in bundles) for bundles in shard.micro_batches)
+        for bundles in shard.micro_batches:
+            yield lay_out(
                 bundles,
-                examples,
+                shard.examples,
                 tp=self.groups.tp.size(),
                 cp=self.groups.cp.size(),
                 cp_rank=self.groups.cp.rank(),
@@ -67,23 +98,6 @@ class Passes:
                 share=self.packing.share,
                 fp8=bool(self.config.fp8),
             )
-            for bundles in plan
-        ]
-        for chunk in self.model.chunks:
-            chunk.train(backward)
-        # Where Megatron averages gradients over micro-batches and ranks, this makes them a sum again.
-        self.factor = 1 if self.config.calculate_per_token_loss else len(batches) * self.groups.dp_cp.size()
-        with torch.set_grad_enabled(backward):
-            results = get_forward_backward_func()(
-                forward_step_func=partial(self._forward, examples, head, temperature),
-                data_iterator=[iter(batches) for _ in self.model.chunks],
-                model=self.model.chunks,
-                num_microbatches=len(batches),
-                seq_length=len(batches[0].tokens) * self.groups.cp.size(),
-                micro_batch_size=1,
-                forward_only=not backward,
-            )
-        return {index: result for batch in results for index, result in batch.items()}
 
     def _forward(
         self,
@@ -133,7 +147,7 @@ class Passes:
             or (self.config.recompute_granularity == "selective" and "moe" in self.config.recompute_modules)
         )
         for layer, router in self.replays[chunk].items():
-            router.next, router.recomputed = routes[:, layer].long(), recomputed
+            router.next, router.recomputed = routes[:, self.columns[layer]].long(), recomputed
 
     def _score(
         self, chunk: Any, batch: MicroBatch, temperature: float, **stage: Any
@@ -157,6 +171,8 @@ class Passes:
             temperature=temperature,
             chunk=self.chunk,
             group=tp,
+            # To overlap its reduction, Megatron must be handed each gradient by autograd.
+            main_grad=None if chunk.ddp_config.overlap_grad_reduce else weight.main_grad,
         )
 
     def _finish(

@@ -3,9 +3,11 @@
 import importlib
 import logging
 import os
+import sys
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
@@ -27,15 +29,7 @@ class Rank:
         if device == "cpu" and threads == 1:
             # With more ranks than cores, gloo's polling thread would preempt the one that it waits for.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        # Megatron and Bridge print pages about each optional package that is absent.
-        logging.disable(logging.WARNING)
-        with warnings.catch_warnings(action="ignore"):
-            if device == "cpu":
-                cpu.install()
-            self.core = importlib.import_module("milepost.trainer.core")
-        logging.disable(logging.INFO)
-        logging.getLogger("megatron.core.dist_checkpointing").setLevel(logging.ERROR)
-        warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
+        self.core = import_trainer(device)
         self.store: dist.TCPStore | None = None
         self.trainer: Any = None
 
@@ -67,3 +61,19 @@ class Rank:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.trainer, name)
+
+
+def import_trainer(device: str) -> ModuleType:
+    """Import Megatron as a rank on this kind of device needs it, and return `milepost.trainer.core`."""
+    # Megatron cannot use the locked DeepEP, and survives only an ImportError from trying it.
+    sys.modules["deep_ep"] = None  # type: ignore[assignment]
+    # Megatron and Bridge print pages about each optional package that is absent.
+    logging.disable(logging.WARNING)
+    with warnings.catch_warnings(action="ignore"):
+        if device == "cpu":
+            cpu.install()
+        core = importlib.import_module("milepost.trainer.core")
+    logging.disable(logging.INFO)
+    logging.getLogger("megatron.core.dist_checkpointing").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"(megatron|torch\.distributed)\.")
+    return core

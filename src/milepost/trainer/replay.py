@@ -47,10 +47,14 @@ def attach(chunk: torch.nn.Module) -> dict[int, Replay]:
     return replays
 
 
-def check_recorded(examples: Sequence[Example], layers: list[int]) -> None:
-    """An engine leaves zeros for a layer whose choices it does not record, and some of its kernels record none."""
+def check_recorded(examples: Sequence[Example], columns: dict[int, int]) -> None:
+    """Refuse routes that the engine has not recorded. `columns` has each layer's place in them.
+
+    An engine leaves zeros for a layer whose choices it does not record, and some of its kernels record none.
+    """
+    layers = list(columns)
     for routes in (example.routes for example in examples if example.routes is not None):
-        repeated = (np.diff(np.sort(routes[-1, layers])) == 0).any(-1)
+        repeated = (np.diff(np.sort(routes[-1, list(columns.values())])) == 0).any(-1)
         if repeated.any():
             raise GuardError(
                 f"The engine reports one expert twice for a token in layer {layers[repeated.argmax()]}, so it has "

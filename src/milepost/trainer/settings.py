@@ -12,6 +12,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from torch.nn.functional import silu
 
 from milepost.errors import UserError
 from milepost.recipe import Training
@@ -136,7 +137,13 @@ def _model(recipe: Training, provider: Any) -> dict[str, Any]:
 def _fused(provider: Any) -> dict[str, Any]:
     # Bridge turns this on with Transformer Engine, but Megatron's output layer can do it only with APEX.
     have_apex = find_spec("fused_weight_gradient_mlp_cuda") is not None
-    return {"moe_grouped_gemm": bool(provider.num_moe_experts), "gradient_accumulation_fusion": have_apex}
+    return {
+        "moe_grouped_gemm": bool(provider.num_moe_experts),
+        "gradient_accumulation_fusion": have_apex,
+        # Bridge leaves these two off for most families. Unfused, RoPE loops over a row's sequences in Python.
+        "apply_rope_fusion": provider.position_embedding_type == "rope",
+        "bias_activation_fusion": provider.gated_linear_unit and provider.activation_func is silu,
+    }
 
 
 def _unfused() -> dict[str, Any]:

@@ -4,9 +4,13 @@ import os
 import uuid
 from typing import Any
 
+from milepost.console import warn
 from milepost.errors import UserError
 from milepost.recipe import Training
 from milepost.store import RunFolder, write_atomically
+
+FINISH_SECONDS = 120
+"""How long the devices may wait for W&B at the end. What was not sent stays in the run's folder."""
 
 
 def start_wandb(run: RunFolder, recipe: Training) -> Any:
@@ -16,25 +20,29 @@ def start_wandb(run: RunFolder, recipe: Training) -> Any:
         return None
     os.environ["WANDB_ERROR_REPORTING"] = "false"  # It would go to a third party.
     import wandb
+    from wandb.errors import AuthenticationError, CommError
 
     id_file = run.path / "wandb" / "id"
     if not id_file.exists():
         write_atomically(id_file, uuid.uuid4().hex)
     options: dict[str, Any] = {"name": f"{run.path.parent.name}-{run.path.name}"}
     options |= settings.model_dump(exclude_none=True) if settings else {}
+    options |= {"id": id_file.read_text(), "resume": "allow", "dir": run.path}
+    options["config"] = recipe.model_dump(mode="json")
+    options["settings"] = wandb.Settings(console="off", quiet=True, finish_timeout=FINISH_SECONDS)
     try:
-        tracked = wandb.init(
-            **options,
-            id=id_file.read_text(),
-            resume="allow",
-            dir=run.path,
-            config=recipe.model_dump(mode="json"),
-            settings=wandb.Settings(console="off", quiet=True),
-        )
+        tracked = wandb.init(**options)
     except wandb.Error as error:
-        raise UserError(
-            f"W&B did not start: {error}\nRun `wandb login`, or set logging.wandb.mode to offline."
-        ) from None
+        outage = isinstance(error, CommError) and not isinstance(error, AuthenticationError)
+        if not (outage or run.attempts.exists()):  # A run that has begun is not given up for its charts.
+            raise UserError(
+                f"W&B did not start: {error}\nRun `wandb login`, or set logging.wandb.mode to offline."
+            ) from None
+        warn(
+            f"W&B did not start, so the log is kept offline. Send it: wandb sync {id_file.parent}/offline-run-*"
+        )
+        options["mode"] = "offline"
+        tracked = wandb.init(**options)
     # W&B's own step cannot go back, so it would drop the steps that a resumed run takes again.
     tracked.define_metric("*", step_metric="step")
     return tracked

@@ -79,6 +79,10 @@ class _GroupNorm(torch.nn.Module):
         self.eps, self.group_size = eps, group_size
 
     def forward(self, x: Tensor) -> Tensor:
+        """Like the kernel it keeps only its input. Its fp32 steps would take a quarter of the rank's memory."""
+        return checkpoint(self._normalize, x, use_reentrant=False, preserve_rng_state=False)
+
+    def _normalize(self, x: Tensor) -> Tensor:
         groups = rms_norm(x.float().unflatten(-1, (-1, self.group_size)), [self.group_size], eps=self.eps)
         return (groups.flatten(-2) * self.weight).to(x.dtype)
 
