@@ -14,6 +14,10 @@ class WeightSource(Protocol):
         """Call `send` with the current weights on every rank, and return what rank 0 got."""
         ...
 
+    def make_room(self) -> None:
+        """Leave the devices that are shared with the engines, until the weights are next sent."""
+        ...
+
 
 class Fleet(Engine, Protocol):
     def connect(self, source: WeightSource, shipment: Shipment, *, stale: bool) -> None:

@@ -1,5 +1,6 @@
 """Talking to an engine that is a server."""
 
+import errno
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException
@@ -11,6 +12,7 @@ import msgspec
 from milepost.errors import MilepostError
 
 _JSON = "application/json"
+_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class EngineGone(MilepostError):
@@ -33,6 +35,7 @@ class Endpoint:
                 connection.request("POST", route, msgspec.json.encode(body), headers)
                 content = (reply := connection.getresponse()).read()
         except (OSError, HTTPException) as error:
+            self._raise_if_ours(error)
             raise EngineGone(f"{self.name} at {self.url} did not answer {route}: {error!r}") from None
         if reply.status >= 400:
             kind = EngineGone if reply.status >= 500 else MilepostError
@@ -46,8 +49,16 @@ class Endpoint:
             with self._connect(10) as connection:
                 connection.request("GET", self.ready_route)
                 return connection.getresponse().status < 300
-        except (OSError, HTTPException):
+        except (OSError, HTTPException) as error:
+            self._raise_if_ours(error)
             return False
+
+    def _raise_if_ours(self, error: Exception) -> None:
+        if isinstance(error, OSError) and error.errno in _OUR_LIMITS:
+            raise MilepostError(
+                f"This process cannot open another connection to {self.name}: {error.strerror}. The engine is "
+                "not at fault. Check this node's memory, and its limit on open files (`ulimit -Hn`)."
+            ) from None
 
     def _connect(self, seconds: float) -> closing[HTTPConnection]:
         """Unlike the larger clients, this one asks no proxy, and reads a reply in one piece."""

@@ -1,7 +1,10 @@
 """A fleet of servers. One that dies is restarted, and gets the weights and its requests again."""
 
+import resource
 import threading
+import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
@@ -23,6 +26,10 @@ from milepost.rollout.processes import Processes
 
 RESTARTS = 3
 """For each engine, between two updates of the weights."""
+RETRIES = 2
+"""How often a request is sent again to an engine that still answers, before that engine is restarted."""
+_SPARE_FILES = 256
+"""The descriptors that are left to Ray, the graders and the logs."""
 
 
 class ServedFleet[C: Endpoint](ABC):
@@ -40,14 +47,22 @@ class ServedFleet[C: Endpoint](ABC):
         self.asleep: set[Processes[C]] = set()
         self.restarts = [0] * len(placement.engines)
         self.mending = threading.Lock()
+        # Every request holds a socket, and by default a process often may have only 1,024.
+        _, self.open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self.open_files, self.open_files))
         self.servers = [self._start(index) for index in range(len(placement.engines))]
 
     def connect(self, source: WeightSource, shipment: Shipment, *, stale: bool) -> None:
-        """Also proves the way that weights travel, since an engine drops a tensor that it cannot place.
+        """Send the first weights, and prove that they all arrive: an engine drops a tensor that it cannot place.
 
-        The weights are sent, spoilt and sent again. Whatever differs was not written.
+        We overwrite one engine's weights with noise and send them again. If a tensor were missed, the checksums
+        would differ.
         """
         self.source, self.shipment = source, shipment
+        if self.placement.colocated:  # The trainer's weights do not fit beside an engine's cache.
+            for server in self.servers:
+                server.wait_until_ready()
+            self.sleep()
         self.load_weights()
         client = self.servers[0].client
         before = self._checksums(client)
@@ -55,6 +70,7 @@ class ServedFleet[C: Endpoint](ABC):
         self._send([0])
         if missed := sorted({name for name, _ in before ^ self._checksums(self.servers[0].client)}):
             raise GuardError(f"A weight update does not reach {client.name}'s {', '.join(missed[:4])}.")
+        self.wake()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
         """A group stays on one attention rank of one engine, whose prefix cache then holds its prompt.
@@ -64,7 +80,8 @@ class ServedFleet[C: Endpoint](ABC):
         for server in self.servers:
             server.wait_until_ready()
         with ExitStack() as stack:
-            pools = [ThreadPoolExecutor(self._concurrent_requests()) for _ in self.servers]
+            sockets = max(1, (self.open_files - _SPARE_FILES) // len(self.servers))
+            pools = [ThreadPoolExecutor(min(self._concurrent_requests(), sockets)) for _ in self.servers]
             for pool in pools:
                 stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             ranks = self.recipe.rollout.attention_dp
@@ -144,12 +161,17 @@ class ServedFleet[C: Endpoint](ABC):
         return {s.client: [self.placement.trainer.index(slot) for slot in s.slots] for s in servers}
 
     def _sample(self, index: int, rank: int | None, request: Request, sampling: Sampling) -> Completion:
+        failures: Counter[Processes[C]] = Counter()
         while True:
             with self.mending:
                 server = self.servers[index]
             try:
                 return self._generate(server.client, request, sampling, rank)
             except EngineGone as error:
+                failures[server] += 1
+                if failures[server] <= RETRIES and server.client.answers():
+                    time.sleep(failures[server])
+                    continue
                 with self.mending:
                     if self.servers[index] is server:  # No other request has seen to it yet.
                         warn(str(error))
@@ -159,6 +181,7 @@ class ServedFleet[C: Endpoint](ABC):
         self.servers[index] = self._replace(index)
         if self.source is not None:
             self._send([index])
+            self.wake()
 
     def _start(self, index: int) -> Processes[C]:
         log, slots = self.logs / f"engine{index}.log", self.placement.engines[index]
@@ -171,8 +194,15 @@ class ServedFleet[C: Endpoint](ABC):
             raise MilepostError(f"Engine {index} died {RESTARTS + 1} times in one step. See {old.log}.")
         warn(f"Restarting engine {index}. See {old.log}.")
         old.stop()
+        source = self.source if self.placement.colocated else None
+        if source:  # An engine sizes its cache by the memory that is free as it starts.
+            source.make_room()
         new = self._start(index)
         new.wait_until_ready()
+        if source:  # As for any update, it waits without its cache.
+            self._release(new.client)
+            self._resume_weights(new.client)
+            self.asleep.add(new)
         return new
 
     def _send(self, indices: list[int]) -> None:

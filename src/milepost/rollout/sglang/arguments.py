@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.cluster.placement import by_node
+from milepost.models import CONFIG, read_config
 from milepost.recipe import Recipe
 from milepost.rollout.flags import DTYPES, further_options, words
 from milepost.rollout.processes import PORTS as PORTS
@@ -14,7 +15,7 @@ from milepost.rollout.sglang.requirements import RESERVED
 def command_lines(recipe: Recipe, folder: Path, site: Site) -> list[list[str]]:
     """SGLang's arguments for each node of the engine."""
     nodes = by_node(site.slots)
-    options = _options(recipe, site) | further_options(recipe.rollout.options, RESERVED)
+    options = _options(recipe, folder, site) | further_options(recipe.rollout.options, RESERVED)
     lines = []
     for rank, slots in enumerate(nodes):
         place: dict[str, Any] = {"model_path": folder, "host": site.addresses[rank], "port": site.ports[rank]}
@@ -29,7 +30,7 @@ def command_lines(recipe: Recipe, folder: Path, site: Site) -> list[list[str]]:
     return lines
 
 
-def _options(recipe: Recipe, site: Site) -> dict[str, Any]:
+def _options(recipe: Recipe, folder: Path, site: Site) -> dict[str, Any]:
     """No `random_seed`: with one, every engine and every restart would replay the same random numbers."""
     rollout, on_cpu = recipe.rollout, site.device == "cpu"
     options: dict[str, Any] = {
@@ -49,9 +50,13 @@ def _options(recipe: Recipe, site: Site) -> dict[str, Any]:
         options |= {"attention_backend": "torch_native", "max_total_tokens": max(8192, 4 * longest)}
     else:
         options |= {"mem_fraction_static": rollout.memory_fraction, "enable_memory_saver": site.takes_turns}
-        if not (rollout.fp8 or rollout.deepep):
-            # On Blackwell SGLang would pick a kernel that rearranges the experts, and no update would fit them.
-            options["moe_runner_backend"] = "triton"
+        if site.takes_turns:  # The graphs' memory is freed with the cache, and a prefill graph's cannot be.
+            options["cuda_graph_backend_prefill"] = "disabled"
+        # By the folder, and not by `rollout.fp8`: an evaluation serves the exported weights.
+        if not ((folder / CONFIG).is_file() and "quantization_config" in read_config(folder)):
+            # Left to itself, SGLang has no kernel for such experts under DeepEP. On Blackwell it would pick one that
+            # rearranges them, and no update would fit.
+            options["moe_runner_backend"] = "deep_gemm" if rollout.deepep else "triton"
     if rollout.attention_dp > 1:
         options |= {"dp_size": rollout.attention_dp, "enable_dp_attention": True, "enable_dp_lm_head": True}
     if rollout.ep > 1:

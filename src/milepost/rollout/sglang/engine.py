@@ -1,10 +1,12 @@
 """The processes of one SGLang engine, which may span nodes."""
 
+import os
 import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from milepost.cluster.devices import nccl_memory
 from milepost.models import read_config
 from milepost.recipe import Recipe
 from milepost.rollout.processes import Processes, Program, Site
@@ -27,7 +29,27 @@ class Server(Processes[Client]):
                 environment[server.NUMBER_ROUTERS] = "1"
             if site.device == "cpu":
                 environment |= _cpu_environment(folder, node.cores, len(site.slots))
+            if site.device == "cuda":
+                interface = node.host.submit("interface_of", node.address).result()
+                environment |= gpu_environment(recipe, interface, colocated=site.takes_turns)
             yield [sys.executable, "-P", "-m", server.__name__, *line], environment
+
+
+def gpu_environment(recipe: Recipe, interface: str, *, colocated: bool) -> dict[str, str]:
+    """Return what an engine on GPUs needs, unless the user has set it."""
+    variables = nccl_memory() | {
+        # One rank a node would compile every shape for up to 20 minutes, while the others time out in DeepEP.
+        "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",
+        "FLASHINFER_NO_DOWNLOAD": "1",  # It would fetch kernels from NVIDIA.
+    }
+    if recipe.rollout.deepep:
+        variables["NVSHMEM_DISABLE_NCCL"] = "1"  # With NCCL inside it, DeepEP can hang under CUDA graphs.
+        variables["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] = f"={interface}"
+    if colocated:
+        variables["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # The graphs' memory is freed too.
+        # The trainer's stages leave different amounts on their devices, which SGLang would take for a fault.
+        variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
+    return {name: os.environ.get(name, value) for name, value in variables.items()}
 
 
 def _cpu_environment(folder: Path, cores: tuple[int, ...], ranks: int) -> dict[str, str]:

@@ -43,6 +43,11 @@ def main() -> None:
         kill_process_tree(os.getpid(), include_parent=False)
 
 
+def keep_megatron_out() -> None:
+    """Hide Megatron, which a debugging aid of SGLang's would import into every rank, with Transformer Engine."""
+    sys.modules["megatron"] = None  # type: ignore[assignment]
+
+
 def _without_early_traceback(record: logging.LogRecord) -> bool:
     """Without a warm-up, SGLang may call itself before it listens. That traceback would bury a real cause."""
     if record.msg == "post-warmup freeze_gc failed":
@@ -65,6 +70,7 @@ def _keep_out_of_logs(key: str) -> None:
 
 if __name__ in ("__main__", "__mp_main__"):
     _keep_out_of_logs(os.environ[KEY])
+    keep_megatron_out()
 if __name__ == "__mp_main__" and NUMBER_ROUTERS in os.environ:  # A scheduler that was spawned.
     routes.install()
 if __name__ == "__main__":

@@ -17,9 +17,18 @@ PROGRAM = Path(__file__).with_name("inside") / "milepost_serve.py"
 class Server(Processes[Client]):
     client_kind = Client
 
+    def _python(self, recipe: Recipe, site: Site) -> str:
+        return str(find_python(recipe, site.device))
+
     def _programs(self, recipe: Recipe, folder: Path, site: Site) -> Iterator[Program]:
-        python = find_python(recipe, site.device)
-        command = [sys.executable, "-P", "-m", "milepost.cluster.tether", str(python), str(PROGRAM)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "milepost.cluster.tether",
+            self._python(recipe, site),
+            str(PROGRAM),
+        ]
         lines = command_lines(recipe, folder, site)
         for node, slots, line in zip(self.nodes, by_node(site.slots), lines, strict=True):
             devices = node.host.submit("only", site.device, [slot.device for slot in slots]).result()

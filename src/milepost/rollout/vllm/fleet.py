@@ -1,6 +1,5 @@
 """The vLLM engines of a run."""
 
-import resource
 from pathlib import Path
 
 from milepost.cluster.placement import Placement
@@ -25,8 +24,6 @@ class VllmFleet(ServedFleet[Client]):
     server_kind = Server
 
     def __init__(self, nodes: Nodes, placement: Placement, recipe: Recipe, folder: Path, logs: Path) -> None:
-        # Every request holds a socket, and by default a process often may have only 1,024.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         super().__init__(nodes, placement, recipe, folder, logs)
         self.relays = (
             Relays.start(nodes, placement, self.timeout)
