@@ -2,13 +2,17 @@ MILEPOST := -e .
 
 include envs/envs.mk
 
-.PHONY: test quick lint docs lock
+.PHONY: test quick check-gpu lint docs lock
 
-test: env $(VENV)/vllm/installed
+test: env $(VENV)/vllm/installed $(VENV)/transformer-engine/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: env
 	$(BIN)/pytest -m "not slow"
+
+# Builds both environments for GPU nodes, and tries them as far as a machine without a GPU can.
+check-gpu: env-gpu env-vllm
+	$(VENV)-gpu/bin/python -m pytest tests/gpu_environment
 
 lint: env
 	$(BIN)/ruff check .
@@ -34,8 +38,11 @@ lock: | $(UV)
 
 $(VENV)/installed: pyproject.toml
 
-# Enough of vLLM for the tests, which lay this folder over the environment.
-$(VENV)/vllm/installed: envs/vllm.tests envs/vllm.lock | $(VENV)/installed
+include tests/rollout/vllm.mk
+
+# Transformer Engine's Python without its kernels, for the emulation in the tests.
+$(VENV)/transformer-engine/installed: envs/gpu.lock | $(VENV)/installed
 	rm -rf $(@D)
-	$(UV) pip install --python $(VENV) --quiet --no-deps --target $(@D) -c envs/vllm.lock -r envs/vllm.tests
+	$(UV) pip install --python $(VENV) --quiet --no-deps --target $(@D) -c envs/gpu.lock \
+		transformer-engine ml-dtypes nvdlfw-inspect onnx onnx-ir onnxscript
 	touch $@

@@ -15,9 +15,10 @@ rule plan:
     params:
         milepost=MILEPOST,
         run=graph.run,
+        site=lambda wildcards: graph.jobs.site_option(graph.run(wildcards).recipe),
     shell:
         "{params.milepost} plan {params.run.folder.recipe:q} --model {params.run.models.base.hf:q}"
-        " 2>&1 | tee -i {log:q} && cp {log:q} {output:q}"
+        " {params.site:q} 2>&1 | tee -i {log:q} && cp {log:q} {output:q}"
 
 
 # Snakemake deletes a log at each start, so a run's whole story is also kept in logs/train.log.

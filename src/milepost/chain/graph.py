@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from milepost.chain import slurm_plugins
 from milepost.chain.corpora import CorpusFolder
 from milepost.chain.epochs import is_uncounted, with_steps
 from milepost.chain.failures import explain, slurm_log
@@ -60,6 +61,7 @@ class Graph(OpenRuns):
         overrides = _listed(config.get("set"), split=True)
         super().__init__(workflow, Jobs(config, workflow), results, folders, overrides)
         self.checkpoints = checkpoints
+        slurm_plugins.install()
         self.scored: dict[Path, list[int]] = {}
 
     def recipe_names(self) -> list[str]:
@@ -165,6 +167,11 @@ class Graph(OpenRuns):
     def explain_failures(self) -> None:
         """A Slurm job's output never reaches the console, and a local one's is lost among Snakemake's."""
         for job in self.workflow.scheduler.failed if self.workflow.is_main_process else ():
+            if ending := slurm_plugins.endings.get(job):
+                console.print(
+                    f"\n{job.name} stopped: {ending}. The same command goes on from there.", style="red"
+                )
+                continue
             for log in map(Path, job.log):
                 slurms = (
                     slurm_log(job.name, job.wildcards) if self.jobs.submits and not job.is_local else None

@@ -54,6 +54,15 @@ class Jobs:
         cluster = self.submits or (self.held is not None and self.held.has_gpus)
         return cluster and recipe.cluster.device != "cpu"
 
+    def site_for(self, recipe: Training) -> Site | None:
+        """Return the site, if the recipe will run on its accelerators."""
+        return (
+            self.site if self.has_gpus(recipe) or (self.hostfile and recipe.cluster.device != "cpu") else None
+        )
+
+    def site_option(self, recipe: Training) -> list[str]:
+        return [f"--site={self.site_file}"] if self.site_file and self.site_for(recipe) else []
+
     def milepost_for_cpus(self) -> str:
         """`salloc` leaves its user on the login node."""
         if self.held is None:
@@ -78,7 +87,7 @@ class Jobs:
 
     def doubts(self) -> list[str]:
         """Not errors, since a path may exist on the compute nodes alone."""
-        python = None if self.site.container else self.site.python
+        python = None if self.site.in_container else self.site.python
         if python and (self.submits or self.held or self.hostfile) and not Path(python).exists():
             return [
                 f"{self.site_file} names the Python {python}, which is not here. `make env-gpu` builds one."

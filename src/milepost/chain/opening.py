@@ -51,7 +51,7 @@ class OpenRuns:
         return self.targets[name, rehearse]
 
     def _planned(self, recipe: AnyRecipe, rehearse: bool) -> AnyRecipe:
-        plan = make_plan(recipe)
+        plan = make_plan(recipe, site=None if rehearse else self.jobs.site_for(recipe))
         plan.require()
         if not rehearse:
             self.jobs.check(recipe, plan.placement)
@@ -71,7 +71,7 @@ class OpenRuns:
         for cell, recipe in cells.items():
             name, rehearsal = cell + REHEARSAL, shrink(recipe, on_gpu=self.jobs.has_gpus(recipe))
             small[name] = rehearsal.recipe.model_copy(update={"seed": int(tried[:7], 16)})
-            make_plan(small[name]).require()
+            make_plan(small[name], site=self.jobs.site_for(small[name])).require()
             if self.workflow.is_main_process:
                 say("\n- ".join([f"In {name}:", *rehearsal.replaced]))
         return small

@@ -9,13 +9,12 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli.options import RunArgument
+from milepost.cli.options import RunArgument, SiteFile
 from milepost.errors import MilepostError, UserError
 
 commands = typer.Typer()
 
 Hostfile = Annotated[Path | None, typer.Option(metavar="FILE", help="Machines to reach by ssh, one a line.")]
-SiteFile = Annotated[Path | None, typer.Option("--site", metavar="FILE", help="The site's settings.")]
 
 
 @commands.command()

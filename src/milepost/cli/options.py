@@ -11,3 +11,4 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, such as train.lr=2e-5. Repeatable."),
 ]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
+SiteFile = Annotated[Path | None, typer.Option("--site", metavar="FILE", help="The site's settings.")]

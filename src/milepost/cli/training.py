@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli.options import Overrides, RecipeArgument, RunArgument
+from milepost.cli.options import Overrides, RecipeArgument, RunArgument, SiteFile
 
 commands = typer.Typer()
 
@@ -19,15 +19,17 @@ def plan(
     model: Annotated[
         Path | None, typer.Option(metavar="HF_DIR", help="The downloaded model, for the checks that need it.")
     ] = None,
+    site: SiteFile = None,
 ) -> None:
     """Check a recipe, and estimate its nodes, memory and disk. Needs no network."""
+    from milepost.cluster.site import Site
     from milepost.plan import display, make_plan
     from milepost.recipe import load_cells, load_recipe
 
-    loaded = load_recipe(recipe, overrides or ())
+    loaded, cluster = load_recipe(recipe, overrides or ()), Site.read(site) if site else None
     for cell in load_cells(recipe, overrides or ()).values() if loaded.sweep else ():
-        make_plan(cell, model).require()
-    result = make_plan(loaded, model)
+        make_plan(cell, model, cluster).require()
+    result = make_plan(loaded, model, cluster)
     result.require()
     print(json.dumps(display.as_json(result), indent=2) if as_json else display.as_text(result))
 

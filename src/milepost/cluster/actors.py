@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from milepost.cluster.devices import ACCELERATORS, CUDA, accelerator, choose_device
 from milepost.cluster.placement import Placement
+from milepost.cluster.ray_settings import node_resource
 from milepost.cluster.workers import Node, Worker, results
 from milepost.console import warn
 from milepost.errors import MilepostError, UserError
@@ -159,7 +160,10 @@ def _reserve(nodes: int, gpus: int, resource: str) -> Any:
     """One machine may stand for several nodes. Given enough machines, each node gets its own."""
     machines = sum(node["Alive"] for node in ray.nodes())
     bundle = {"CPU": 0.01, resource: gpus} if gpus else {"CPU": 0.01}
-    group = placement_group([bundle] * nodes, strategy="STRICT_SPREAD" if machines >= nodes else "SPREAD")
+    bundles = [bundle] * nodes
+    if node_resource(nodes - 1) in ray.cluster_resources():  # Slurm's order keeps an engine's nodes close.
+        bundles = [bundle | {node_resource(rank): 0.01} for rank in range(nodes)]
+    group = placement_group(bundles, strategy="STRICT_SPREAD" if machines >= nodes else "SPREAD")
     if not group.wait(PLACEMENT_SECONDS):
         remove_placement_group(group)
         raise UserError(

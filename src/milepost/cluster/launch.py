@@ -76,7 +76,7 @@ class Launch:
                 token=new_token(),
             )
             meeting.post("orders", orders.model_dump_json())
-            node = [*self.site.container, *self.site.milepost(), "node", str(meeting.path)]
+            node = ["node", str(meeting.path)]
             launchers = [subprocess.Popen(line, stdin=subprocess.PIPE) for line in self._lines(node)]
             try:
                 while all(p.poll() is None for p in launchers) and "status" not in meeting.names():
@@ -84,12 +84,21 @@ class Launch:
             finally:
                 meeting.post("end")
                 _wait_or_end(launchers)
-            return int(meeting.read("status") or 1)
+            refused = any(launcher.returncode == UserError.exit_status for launcher in launchers)
+            return int(meeting.read("status") or (UserError.exit_status if refused else 1))
 
     def _lines(self, node: list[str]) -> list[list[str]]:
         if self.hosts is not None:
             return [
-                ["ssh", "-T", "-o", "BatchMode=yes", "--", host, shlex.join([*node, f"--rank={rank}"])]
+                [
+                    "ssh",
+                    "-T",
+                    "-o",
+                    "BatchMode=yes",
+                    "--",
+                    host,
+                    shlex.join(self.site.on_a_node(*node, f"--rank={rank}")),
+                ]
                 for rank, host in enumerate(self.hosts[: self.nodes])
             ]
         # Snakemake's plugin removes the variables that would tell srun these, and it would use one node.
@@ -107,7 +116,7 @@ class Launch:
             "--kill-on-bad-exit",
             "--input=none",
         ]
-        return [["srun", *size, *manner, "--export=ALL", *node]]
+        return [["srun", *size, *manner, "--export=ALL", *self.site.srun, *self.site.on_a_node(*node)]]
 
     def _count_restart(self, folder: Path) -> None:
         file, kept = folder / "restarts.json", work_kept(folder)

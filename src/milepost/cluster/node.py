@@ -1,5 +1,6 @@
 """The launcher of one node. It joins the Ray cluster and, on the first node, runs and watches the command."""
 
+import json
 import os
 import signal
 import socket
@@ -86,6 +87,7 @@ class Launcher:
         flags += [f"--num-cpus={len(usable_cores())}", f"--object-store-memory={object_store_bytes()}"]
         flags += [f"--temp-dir={home}", "--min-worker-port=0", "--max-worker-port=0"]
         flags += ["--dashboard-agent-listen-port=0", "--disable-usage-stats", "--include-log-monitor=false"]
+        flags.append(f"--resources={json.dumps({ray_settings.node_resource(self.rank): 1})}")
         if self.orders.gpus == 0:
             flags.append("--num-gpus=0")
         self.log = (self.orders.watch or self.meeting.path) / "logs" / f"ray{self.rank}.log"

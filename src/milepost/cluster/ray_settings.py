@@ -32,3 +32,8 @@ def private_home(folder: Path) -> dict[str, str]:
     """Ray's head asks cloud metadata addresses where it is, unless its home has this file."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(folder)}
+
+
+def node_resource(rank: int) -> str:
+    """Name the resource that only the node of this rank has. Ray itself keeps its nodes in no order."""
+    return f"milepost-node-{rank}"

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import socket
 import tempfile
 import time
@@ -22,6 +23,7 @@ from milepost.errors import MilepostError, UserError
 ADDRESS = "MILEPOST_NODE_ADDRESS"
 NODES = "MILEPOST_NODES"
 """The launcher tells its command its own address, and how many nodes will come within how many minutes."""
+SMALL_SHARED_MEMORY = 2 << 30
 
 
 @contextmanager
@@ -38,8 +40,10 @@ def open_nodes(placement: Placement, device: str, logs: Path) -> Iterator[Nodes]
 
 
 def object_store_bytes() -> int:
-    """Room for a batch and a few buckets of weights. It takes memory only as it fills."""
-    return min(psutil.virtual_memory().total // 16, 16 << 30)
+    """Return the size of Ray's store, which holds a batch and a few buckets. It takes memory only as it fills."""
+    wanted, shared = min(psutil.virtual_memory().total // 16, 16 << 30), shutil.disk_usage("/dev/shm").free
+    # Where /dev/shm is too small, Ray keeps a store below 10 GB on the disk, and refuses a larger one.
+    return min(wanted, shared // 2 if shared >= SMALL_SHARED_MEMORY else 8 << 30)
 
 
 @contextmanager

@@ -21,6 +21,10 @@ def _as_text(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def _as_lines(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 Text = Annotated[str, BeforeValidator(_as_text)]
 
 
@@ -35,6 +39,11 @@ class Site(Section):
     """What Slurm calls the accelerators, such as `npu`."""
     gpu_type: Text | None = None
     """As in `--gres=gpu:TYPE:8`."""
+    gpus_per_node: Count | None = None
+    gpu_memory_gb: Positive | None = None
+    """Of one GPU, as its name gives it: 80 for an H100. It replaces a recipe's `cluster.memory_gb`."""
+    host_memory_gb: Positive | None = None
+    """Of one node with GPUs."""
     time_limit_minutes: Count = 1440
     """Of one job. A longer run saves and requeues itself."""
     save_minutes: Positive = 30
@@ -48,6 +57,10 @@ class Site(Section):
     """Likewise."""
     sbatch: list[Text] = []
     """Further flags for jobs that train or evaluate."""
+    srun: list[Text] = []
+    """Further flags for the step that starts their nodes, such as those of pyxis."""
+    setup: Annotated[list[str], BeforeValidator(_as_lines)] = []
+    """Shell lines that each of their nodes runs first, such as `module load gcc`."""
     interface: str | None = None
     """The network interface between the nodes. By default that of the host name's address."""
     environment: dict[str, Text] = {}
@@ -81,11 +94,28 @@ class Site(Section):
             )
         return site
 
+    @property
+    def in_container(self) -> bool:
+        return bool(self.container) or any(flag.startswith("--container") for flag in self.srun)
+
     def milepost(self) -> list[str]:
         """The `milepost` command on a node, once inside the container."""
-        if self.python and not self.container:
+        if self.python and not self.in_container:
             return [str(Path(self.python).absolute()), "-P", "-m", "milepost"]
-        return [self.python or ("python" if self.container else sys.executable), "-P", "-m", "milepost"]
+        return [self.python or ("python" if self.in_container else sys.executable), "-P", "-m", "milepost"]
+
+    def on_a_node(self, *arguments: str) -> list[str]:
+        """Return the command that runs `setup`, enters the container and calls `milepost` with these arguments."""
+        command = [*self.container, *self.milepost(), *arguments]
+        if not self.setup:
+            return command
+        # A login shell knows `module`. The lines share it, and one that fails is a mistake that no restart mends.
+        lines = [
+            f"eval {shlex.quote(line)} || {{ echo 'Error: line {number} of setup in the site file failed.' >&2; "
+            f"exit {UserError.exit_status}; }}"
+            for number, line in enumerate(self.setup, 1)
+        ]
+        return ["bash", "--login", "-c", "\n".join([*lines, f"exec {shlex.join(command)}"])]
 
     def cpu_job(self) -> dict[str, Any]:
         """The resources of Snakemake's Slurm plugin."""

@@ -34,6 +34,11 @@ def live_jobs() -> list[Job]:
     return [Job(*row[:3]) for row in rows if Path(row[3]).resolve() == Path.cwd().resolve()]
 
 
+def live_ids() -> set[str]:
+    """Return the ids of all the user's waiting and running jobs."""
+    return set(_run("squeue", "--noheader", f"--user={getpass.getuser()}", "--format=%i").split())
+
+
 def allocation(job: str) -> Allocation:
     text = _run("scontrol", "show", "job", "--oneliner", job)
     nodes = re.search(r"\bNumNodes=(\d+)", text)

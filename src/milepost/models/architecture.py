@@ -101,6 +101,10 @@ class Architecture(ABC):
         mlp = self.top_k * (3 * self.expert_ffn + 2 * self.hidden) if self.experts else 3 * self.ffn
         return 4 * self.hidden + attention + mlp
 
+    def backward_scratch(self, layer: int) -> int:
+        """Roughly how many further values a token needs while this layer's gradient is computed."""
+        return self.activations(layer)
+
     @property
     def attention_layers(self) -> int:
         return self.layers

@@ -103,7 +103,7 @@ class Hyena(Architecture):
     def activations(self, layer: int) -> int:
         # A transform is in fp32, and for the long filter twice as long as the sequence.
         mixer = {"*": 4, "S": 9, "D": 13, "H": 19}[self.pattern[layer]]
-        return (4 + mixer) * self.hidden + 3 * self.ffn
+        return (8 + mixer) * self.hidden + 4 * self.ffn
 
     def recurrence_flops(self, length: int) -> float:
         # The long filter is summed from its modes. Then three real transforms of n points take 2.5 n log n each.

@@ -95,12 +95,16 @@ class NemotronH(Architecture):
 
     def activations(self, layer: int) -> int:
         mixer = {
-            "M": 5 * self._inner + 4 * self.mamba_groups * self.state,
+            "M": 4 * self._inner + 2 * self.mamba_groups * self.state,
             "*": 2 * (self.heads + self.kv_heads) * self.head_dim,
-            "-": 2 * self.ffn,
+            "-": 3 * self.ffn,
             "E": self.top_k * 2 * (self.expert_ffn + self.hidden) + 2 * self.shared_ffn,
         }
         return 2 * self.hidden + mixer[self.pattern[layer]]
+
+    def backward_scratch(self, layer: int) -> int:
+        # Without Mamba's kernels the scan is computed again in fp32, with a matrix of decays for each chunk.
+        return 58 * self._inner if self.pattern[layer] == "M" else self.activations(layer)
 
     def recurrence_flops(self, length: int) -> float:
         # Each value of the state is written and read, and each tap of the convolution applied.

@@ -46,6 +46,7 @@ def as_text(plan: Plan) -> str:
         named = {
             "Trainer device": need.trainer,
             "Engine device": need.engine,
+            "Weight update": need.update,
             "Host, a node": need.host,
             "Disk": need.disk,
         }

@@ -1,12 +1,21 @@
-"""Estimates of memory and disk, in bytes."""
+"""Estimates of memory and disk, in bytes. `bench/memory.py` holds the trainer's against measured peaks."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from math import ceil, prod
 
 from milepost.models import Architecture, Parameter, Role
 from milepost.plan.grids import Grids, layers_by_stage
 from milepost.recipe import AnyRecipe, Recipe, Training
+
+GB = 10**9
+PROCESS_BYTES = 4 * GB
+"""An allowance for the host memory of a rank's Python, CUDA's libraries and its share of a batch."""
+_STATE = ("weights", "gradients", "optimizer")
+
+type Parts = dict[str, int]
+"""Bytes, by what takes them."""
 
 
 @dataclass(frozen=True)
@@ -20,20 +29,19 @@ class Stage:
 
 @dataclass(frozen=True)
 class Footprint:
-    trainer: dict[str, int]
+    trainer: Parts
     """On the fullest of the trainer's devices."""
-    engine: dict[str, int]
+    engine: Parts
     """On each of an engine's devices."""
-    host: dict[str, int]
-    """On one of the trainer's nodes."""
-    disk: dict[str, int]
+    host: Parts
+    """On one of the trainer's nodes, during a save."""
+    disk: Parts
+    update: Parts = field(default_factory=dict)
+    """On one of the trainer's devices while the weights go to the engines, with the engine that shares it."""
 
 
 def stages(recipe: Training, model: Architecture) -> list[Stage]:
-    p = recipe.parallel
-    sizes: Counter[tuple[int | None, str]] = Counter()
-    for parameter in model.megatron_parameters():
-        sizes[parameter.layer, _placement(parameter)] += prod(parameter.shape)
+    p, sizes = recipe.parallel, _survey(model).by_layer
     table = ceil(model.vocab / p.tp) * model.hidden
     found = []
     for index, layers in enumerate(layers_by_stage(p, model.layers)):
@@ -41,6 +49,171 @@ def stages(recipe: Training, model: Architecture) -> list[Stage]:
         first, last = index == 0, index == p.pp - 1
         ends = first * table + last * (model.hidden + (0 if model.tied and first else table))
         found.append(Stage(len(layers), whole + split // p.tp + ends, expert // (p.ep * p.etp)))
+    return found
+
+
+def state_bytes(recipe: Training, stage: Stage) -> Parts:
+    """One rank's weights, gradients and share of the optimiser. Megatron pads its buffers a little more."""
+    grids, width = Grids.of(recipe), _width(recipe)
+    owned = ceil(stage.dense / (grids.dp * recipe.parallel.cp)) + ceil(stage.expert / grids.expert_dp)
+    held = stage.dense + stage.expert
+    # Two fp32 moments, and an fp32 master copy unless the weights are fp32 themselves.
+    return {"weights": held * width, "gradients": held * 4, "optimizer": owned * (8 if width == 4 else 12)}
+
+
+def training_bytes(recipe: AnyRecipe, model: Architecture) -> list[Parts]:
+    """Return what a device of each pipeline stage holds at its peak, while it starts or takes an update."""
+    found = []
+    for index, stage in enumerate(stages(recipe, model)):
+        state = state_bytes(recipe, stage)
+        if recipe.train.offload_optimizer:
+            del state["optimizer"]
+        # Megatron builds the model, and then copies it into a buffer. The optimiser comes later.
+        starting = {"start": state["weights"] - state.get("optimizer", 0)}
+        found.append(state | max(_pass_bytes(recipe, model, index), starting, key=total))
+    return found
+
+
+def footprint(recipe: AnyRecipe, model: Architecture) -> Footprint:
+    ranks, engine, update = training_bytes(recipe, model), {}, {}
+    if isinstance(recipe, Recipe):
+        engine = engine_bytes(recipe, model, recipe.rollout.max_tokens, fp8=recipe.rollout.fp8)
+        update = _update_bytes(recipe, model, ranks, engine)
+    return Footprint(
+        max(ranks, key=total), engine, _host_bytes(recipe, model, engine), _disk_bytes(recipe, model), update
+    )
+
+
+def engine_bytes(recipe: Recipe, model: Architecture, tokens: int, *, fp8: bool) -> Parts:
+    """Return the least that an engine's device holds, for responses of `tokens`."""
+    rollout, width = recipe.rollout, _width(recipe)
+    attention_tp = rollout.engine_devices // rollout.attention_dp
+    quantized = 1 if fp8 and rollout.engine != "local" else width
+    shares = {
+        Role.MLP: rollout.engine_devices,
+        Role.EXPERT: rollout.engine_devices,
+        Role.ROUTER: 1,
+        Role.NORM: 1,
+    }
+    weights = sum(
+        size * (quantized if in_fp8 else width) // shares.get(role, attention_tp)
+        for (role, in_fp8), size in _survey(model).by_role.items()
+    )
+    state = 4 * model.recurrent_state // attention_tp  # In fp32.
+    return {"weights": weights, "cache of one response": _token_bytes(recipe, model) * tokens + state}
+
+
+def cache_bytes(recipe: Recipe, engine: Parts) -> int:
+    """Return what the weights leave of an engine's share of a device."""
+    return max(0, int(recipe.cluster.memory_gb * GB * recipe.rollout.memory_fraction) - engine["weights"])
+
+
+def parks(recipe: Recipe) -> bool:
+    """Whether the trainer's state waits on the host while the engines sample."""
+    return not recipe.rollout.nodes if recipe.train.offload is None else recipe.train.offload
+
+
+def total(parts: Parts, names: tuple[str, ...] | None = None) -> int:
+    return sum(size for name, size in parts.items() if names is None or name in names)
+
+
+def resident(parts: Parts) -> int:
+    """Add up the parts that are counted exactly, and stay between updates."""
+    return total(parts, _STATE)
+
+
+def _pass_bytes(recipe: AnyRecipe, model: Architecture, index: int) -> Parts:
+    """Estimate what the micro-batches that a stage has in flight keep, and what one backward pass adds."""
+    p, train, width = recipe.parallel, recipe.train, _width(recipe)
+    if isinstance(recipe, Recipe):
+        tokens = max(train.tokens_per_device, recipe.rollout.max_tokens // p.cp)
+    elif train.micro_batch:
+        tokens = train.micro_batch * recipe.corpus.length // p.cp
+    else:
+        tokens = max(train.tokens_per_device, recipe.corpus.length // p.cp)
+    layers = layers_by_stage(p, model.layers)[index]
+    kept = [model.activations(layer) for layer in layers]
+    values = (len(layers) * model.hidden if train.recompute else sum(kept)) * (p.pp - index)
+    values += max(kept) * train.recompute + max(map(model.backward_scratch, layers))
+    parts = {"activations": tokens * values * width // p.tp}
+    if index == p.pp - 1:
+        # A chunk's logits and their exponentials, in fp32, and the product that they came from.
+        parts["logits"] = (8 + width) * min(tokens, train.logprob_chunk) * (model.vocab // p.tp)
+    return parts
+
+
+def _update_bytes(recipe: Recipe, model: Architecture, ranks: list[Parts], engine: Parts) -> Parts:
+    staying = ("weights",) if parks(recipe) else _STATE
+    # The tensors that wait for a bucket, the bucket, and the one before it. The embedding is never cut.
+    bucket = max(int(recipe.rollout.bucket_mib * 2**20), _survey(model).largest * _width(recipe))
+    parts = {"trainer": max(total(rank, staying) for rank in ranks)}
+    parts["buckets"] = min(3 * bucket, 2 * model.parameters * _width(recipe))
+    return parts if recipe.rollout.nodes else parts | {"engine": engine["weights"]}
+
+
+def _host_bytes(recipe: AnyRecipe, model: Architecture, engine: Parts) -> Parts:
+    train, states = recipe.train, [state_bytes(recipe, stage) for stage in stages(recipe, model)]
+    weights, optimizer = (max(state[name] for state in states) for name in ("weights", "optimizer"))
+    # Unless training goes on meanwhile, a save copies one tensor at a time, which is at most in fp32.
+    one_tensor = 4 * _survey(model).largest // recipe.parallel.tp
+    rank = {"save": weights + optimizer if train.async_save else one_tensor}
+    if train.offload_optimizer:  # With an fp32 copy of the gradients, which is pinned.
+        rank["optimizer"] = int(optimizer * (1 + _survey(model).rounded_up / model.parameters / 3))
+    colocated = isinstance(recipe, Recipe) and not recipe.rollout.nodes
+    if isinstance(recipe, Recipe):
+        if recipe.algorithm.kl is not None:
+            rank["reference"] = 2 * weights
+        if parks(recipe):
+            rank["parked"] = weights + (0 if train.offload_optimizer else optimizer)
+        if colocated and recipe.rollout.routing_replay and recipe.rollout.engine == "sglang":
+            cached = cache_bytes(recipe, engine) // max(1, _token_bytes(recipe, model))
+            rank["routes"] = cached * model.layers * model.top_k * 4  # SGLang keeps them for its whole cache.
+    if recipe.cluster.device != "cpu":
+        rank["processes"] = PROCESS_BYTES * (1 + colocated)
+    return {name: size * recipe.cluster.devices for name, size in rank.items()}
+
+
+def _disk_bytes(recipe: AnyRecipe, model: Architecture) -> Parts:
+    train, size = recipe.train, model.parameters * _width(recipe)
+    state = size + model.parameters * (8 if train.precision == "fp32" else 12)
+    # A new checkpoint is written before the oldest is removed.
+    saves = min(train.keep + 1, ceil(train.steps / train.save_every))
+    disk = {"download": 2 * model.parameters, "checkpoints": saves * state, "export": size}
+    disk["fp8"] = model.parameters if isinstance(recipe, Recipe) and recipe.rollout.fp8 else 0
+    disk["torch_dist"] = 2 * model.parameters if recipe.model.load == "torch_dist" else 0
+    disk["snapshots"] = train.steps // train.snapshot_every * size if train.snapshot_every else 0
+    return {name: size for name, size in disk.items() if size}
+
+
+def _token_bytes(recipe: Recipe, model: Architecture) -> int:
+    heads = max(1, model.kv_heads // (recipe.rollout.engine_devices // recipe.rollout.attention_dp))
+    return 2 * model.attention_layers * heads * model.head_dim * _width(recipe)
+
+
+def _width(recipe: Training) -> int:
+    return 4 if recipe.train.precision == "fp32" else 2
+
+
+@dataclass
+class _Survey:
+    """A model's parameters, counted once for all the layouts that are tried."""
+
+    by_layer: Counter[tuple[int | None, str]] = field(default_factory=Counter)
+    by_role: Counter[tuple[Role, bool]] = field(default_factory=Counter)
+    largest: int = 0
+    rounded_up: int = 0
+    """Their number if each tensor had a power of two, as torch rounds pinned memory."""
+
+
+@lru_cache(maxsize=4)
+def _survey(model: Architecture) -> _Survey:
+    found = _Survey()
+    for parameter in model.megatron_parameters():
+        size = prod(parameter.shape)
+        found.by_layer[parameter.layer, _placement(parameter)] += size
+        found.by_role[parameter.role, next(iter(parameter.parts.values())).quantized] += size
+        found.largest = max(found.largest, size)
+        found.rounded_up += 1 << (size - 1).bit_length()
     return found
 
 
@@ -55,91 +228,3 @@ def _placement(parameter: Parameter) -> str:
             return "whole"
     # The bias of a row-parallel layer is added once, after the sum, so every rank has all of it.
     return "whole" if parameter.key.endswith(("proj.bias", "fc2.bias")) else "split"
-
-
-def state_bytes(recipe: Training, stage: Stage) -> dict[str, int]:
-    """One rank's weights, gradients and share of the optimiser. Megatron pads its buffers a little more."""
-    grids, width = Grids.of(recipe), _width(recipe)
-    owned = ceil(stage.dense / (grids.dp * recipe.parallel.cp)) + ceil(stage.expert / grids.expert_dp)
-    held = stage.dense + stage.expert
-    # Two fp32 moments, and an fp32 master copy unless the weights are fp32 themselves.
-    return {"weights": held * width, "gradients": held * 4, "optimizer": owned * (8 if width == 4 else 12)}
-
-
-def footprint(recipe: AnyRecipe, model: Architecture) -> Footprint:
-    train, devices = recipe.train, recipe.cluster.devices
-    ranks = []
-    for index, stage in enumerate(stages(recipe, model)):
-        parts = state_bytes(recipe, stage)
-        ranks.append(parts | _working_bytes(recipe, model, stage, index))
-    on_device = [
-        {n: v for n, v in rank.items() if n != "optimizer" or not train.offload_optimizer} for rank in ranks
-    ]
-    fullest = max(on_device, key=lambda parts: sum(parts.values()))
-    weights, optimizer = (max(rank[name] for rank in ranks) * devices for name in ("weights", "optimizer"))
-
-    host = {"save": weights + (optimizer if train.async_save or not train.offload_optimizer else 0)}
-    if train.offload_optimizer:
-        host["optimizer"] = optimizer * 4 // 3  # With an fp32 copy of the gradients.
-    engine, fp8 = {}, False
-    if isinstance(recipe, Recipe):
-        engine, fp8 = _engine_bytes(recipe, model), recipe.rollout.fp8
-        if recipe.algorithm.kl is not None:
-            host["reference"] = 2 * weights
-        if train.offload or (train.offload is None and not recipe.rollout.nodes):
-            host["parked"] = weights + (0 if train.offload_optimizer else optimizer)
-
-    size = model.parameters * _width(recipe)
-    state = size + model.parameters * (8 if train.precision == "fp32" else 12)
-    # A new checkpoint is written before the oldest is removed.
-    saves = min(train.keep + 1, ceil(train.steps / train.save_every))
-    disk = {"download": 2 * model.parameters, "checkpoints": saves * state, "export": size}
-    disk["fp8"] = model.parameters if fp8 else 0
-    disk["torch_dist"] = 2 * model.parameters if recipe.model.load == "torch_dist" else 0
-    disk["snapshots"] = train.steps // train.snapshot_every * size if train.snapshot_every else 0
-    return Footprint(fullest, engine, host, {n: v for n, v in disk.items() if v})
-
-
-def _working_bytes(recipe: AnyRecipe, model: Architecture, stage: Stage, index: int) -> dict[str, int]:
-    """Rough: what a layer keeps for its backward pass, for the micro-batches that a stage has in flight."""
-    p, train = recipe.parallel, recipe.train
-    if isinstance(recipe, Recipe):
-        tokens = max(train.tokens_per_device, recipe.rollout.max_tokens // p.cp)
-    elif train.micro_batch:
-        tokens = train.micro_batch * recipe.corpus.length // p.cp
-    else:
-        tokens = max(train.tokens_per_device, recipe.corpus.length // p.cp)
-    layers = [model.activations(layer) for layer in layers_by_stage(p, model.layers)[index]]
-    kept = (stage.layers * model.hidden if train.recompute else sum(layers)) * (p.pp - index) + 2 * max(
-        layers
-    )
-    parts = {"activations": tokens * kept * _width(recipe) // p.tp}
-    if index == p.pp - 1:
-        words = model.vocab // p.tp
-        parts["logits"] = 3 * 4 * min(tokens, train.logprob_chunk) * words + 6 * words * model.hidden
-    if isinstance(recipe, Recipe):
-        # The tensors that wait for a bucket, the bucket, and the one before it.
-        parts["buckets"] = min(
-            int(3 * recipe.rollout.bucket_mib * 2**20), 2 * model.parameters * _width(recipe)
-        )
-    return parts
-
-
-def _engine_bytes(recipe: Recipe, model: Architecture) -> dict[str, int]:
-    rollout, width = recipe.rollout, _width(recipe)
-    attention_tp = rollout.engine_devices // rollout.attention_dp
-    quantized = 1 if rollout.fp8 and rollout.engine != "local" else width
-    mlps = rest = 0
-    for spec in model.tensors().values():
-        size = prod(spec.shape) * (quantized if spec.quantized else width)
-        mlps, rest = (mlps + size, rest) if spec.role in (Role.MLP, Role.EXPERT) else (mlps, rest + size)
-    state = 4 * model.recurrent_state // attention_tp  # In fp32.
-    token = 2 * model.attention_layers * max(1, model.kv_heads // attention_tp) * model.head_dim * width
-    return {
-        "weights": mlps // rollout.engine_devices + rest // attention_tp,
-        "cache of one response": token * rollout.max_tokens + state,
-    }
-
-
-def _width(recipe: Training) -> int:
-    return 4 if recipe.train.precision == "fp32" else 2

@@ -1,0 +1,109 @@
+"""The shipped recipes at toy widths, and a short life of a trainer that can be compared between kinds of layers."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from milepost.models import Architecture
+from milepost.pretrain.loss import CrossEntropy
+from milepost.recipe import Recipe, load_recipe
+from milepost.rl.loss import PolicyLoss
+from milepost.rollout.buckets import Shipment
+from milepost.trainer.batch import Example
+from milepost.weights import read_tensors
+from milepost.weights.convert import convert
+from milepost.weights.generate import generate_model
+
+FUSIONS = ("apply_rope_fusion", "bias_activation_fusion", "moe_grouped_gemm")
+TOY = [
+    "train.lr=1e-3",
+    "train.warmup=0",
+    "train.tokens_per_device=24",
+    "train.logprob_chunk=8",
+    "cluster.nodes=1",
+]
+
+
+def at_toy_widths(name, config, folder, *overrides):
+    generate_model(config, folder / "hf")
+    convert(folder / "hf", folder / "converted")
+    return load_recipe(name, [*TOY, *overrides])
+
+
+def batch_for(recipe, model):
+    """Sequences of uneven lengths for RL, with routes if the model is a mixture, and the recipe's loss."""
+    random = np.random.default_rng(0)
+    if not isinstance(recipe, Recipe):
+        examples = [Example(random.integers(300, size=33, dtype=np.int32), 1) for _ in range(4)]
+        return examples, CrossEntropy.over(examples)
+    examples = []
+    for length, advantage in ((27, 1.0), (8, -0.5), (15, -0.5), (32, 0.8), (6, -0.8)):
+        guess = np.full(length - 3, -5.5, np.float32)
+        routes = None
+        if model.experts:
+            order = random.random((length - 1, model.layers, model.experts)).argsort(-1)
+            routes = order[..., : model.top_k].astype(np.int16)
+        extras = {"advantage": advantage, "rollout": guess, "reference": guess}
+        examples.append(Example(random.integers(300, size=length, dtype=np.int32), 3, extras, routes))
+    return examples, PolicyLoss(recipe.algorithm, 1.0, len(examples), sum(e.scored for e in examples))
+
+
+def live(recipe, folder, device="cpu", resume=True):
+    """Load, update twice, save, park and update again. Then take that last update once more, from the checkpoint.
+
+    The first two updates replay routes. Otherwise rounding sends a few tokens to other experts, and the norms of
+    two kinds of layers differ by 3% for that alone. The other passes route as the recipe says.
+    """
+    from milepost.trainer.core import Trainer
+
+    hf, saved = folder / "hf", folder / f"saved-{resume}"
+    converted = folder / "converted" if recipe.model.load == "torch_dist" else None
+    routed, loss = batch_for(recipe, Architecture.read(hf))
+    replays = isinstance(recipe, Recipe) and recipe.rollout.routing_replay
+    examples = routed if replays else [replace(example, routes=None) for example in routed]
+
+    def weights(trainer):
+        buckets = trainer.send_weights(lambda tensors: list(Shipment(hf, False, 1 << 16).buckets(tensors)))
+        return {name: value.cpu() for bucket in buckets for name, value in bucket.unpack().items()}
+
+    trainer = Trainer(recipe, hf, converted, torch.device(device))
+    seen = {"config": {name: getattr(trainer.model.config, name) for name in FUSIONS}}
+    seen["libraries"] = {
+        kind.__module__.partition(".")[0]
+        for each in trainer.model.bare[0].modules()
+        for kind in type(each).__mro__
+    }
+    seen["loaded"] = equal(start := weights(trainer), dict(read_tensors(hf)))
+    seen["logprobs"] = trainer.logprobs(examples)
+    seen["norms"] = [trainer.update(routed, loss).grad_norm for _ in range(2)]
+    saved.mkdir(exist_ok=True)
+    trainer.begin_save(saved, background=recipe.train.async_save)
+    trainer.park(["weights", "optimizer"])
+    trainer.finish_save()
+    trainer.restore(["weights", "optimizer"])
+    last = trainer.update(examples, loss)
+    seen["moved"] = last.grad_norm > 0.1 and not equal(end := weights(trainer), start)
+    if resume:
+        trainer.close()
+        trainer = Trainer(recipe, hf, converted, torch.device(device))
+        trainer.load(saved, 2)
+        seen["resumed"] = trainer.update(examples, loss) == last and equal(weights(trainer), end)
+    trainer.close()
+    dist.barrier()
+    return seen
+
+
+def assert_alike(fused, local):
+    """Hold what `live` saw on Transformer Engine's layers against what it saw on the local ones."""
+    assert "transformer_engine" in fused["libraries"] - local["libraries"]
+    print(f"Gradient norms: {fused['norms']} fused, {local['norms']} local.")
+    assert min(local["norms"]) > 0.1
+    assert fused["norms"] == pytest.approx(local["norms"], rel=0.02)
+    assert np.abs(np.concatenate(fused["logprobs"]) - np.concatenate(local["logprobs"])).mean() < 0.02
+
+
+def equal(found, expected):
+    return found.keys() == expected.keys() and all(found[k].float().equal(expected[k].float()) for k in found)
