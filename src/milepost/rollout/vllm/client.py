@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,22 @@ from milepost.rollout.http import Endpoint, EngineGone
 
 _MISSING = -9999.0
 """What vLLM reports for a log-probability that it does not have."""
+_INCOMPLETE = "direct reload: the update did not load"
+"""How vLLM's error begins when an update leaves out the whole of a parameter. Some names follow, in quotes."""
 
 
 class Client(Endpoint):
     name = "vLLM"
     ready_route = "/health"
+
+    def post(self, route: str, headers: dict[str, str] | None = None, /, **body: Any) -> Any:
+        """Post, and stop the run if vLLM refuses an incomplete update. It gives that the status of a crash."""
+        try:
+            return super().post(route, headers, **body)
+        except EngineGone as error:
+            if missed := re.findall(r"'([\w.]+)'", str(error).partition(_INCOMPLETE)[2]):
+                raise GuardError(f"A weight update does not reach vLLM's {', '.join(missed[:4])}.") from None
+            raise
 
     def generate(
         self, request: Request, sampling: Sampling, raw: bool, version: str | None, dp_rank: int | None
