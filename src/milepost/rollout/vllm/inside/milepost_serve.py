@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -15,6 +16,16 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return parsed
 
 
+def limit_shutdown() -> None:
+    """Make a server whose core has died give up its open requests.
+
+    It shuts down once they are answered. A call to pause, sleep or update never is, and both sides would wait.
+    """
+    import uvicorn
+
+    uvicorn.Config = partial(uvicorn.Config, timeout_graceful_shutdown=1)  # type: ignore[assignment, misc]
+
+
 def main(arguments: list[str]) -> None:
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.common.startup import cli_env_setup
@@ -23,6 +34,7 @@ def main(arguments: list[str]) -> None:
     cli_env_setup()
     parsed = parse(arguments)
     configure_logging_from_args(parsed)
+    limit_shutdown()
     ServeSubcommand.cmd(parsed)
 
 
