@@ -1,6 +1,6 @@
 import pytest
 
-from milepost.cluster.launch import read_hostfile
+from milepost.cluster.launch import Launch, read_hostfile
 from milepost.cluster.site import Site
 from milepost.errors import UserError
 
@@ -36,3 +36,10 @@ def test_a_hostfile_names_each_machine_once(tmp_path):
     file.write_text("n[1-4]")
     with pytest.raises(UserError, match="not the name of one machine"):
         read_hostfile(file)
+
+
+def test_pyxis_flags_reach_srun_and_the_python_is_the_containers(tmp_path):
+    site = site_of(tmp_path, "srun: [--container-image=/images/milepost.sqsh]\nsetup: ulimit -l unlimited")
+    [line] = Launch([], 2, None, site, None, "7", None, False)._lines(["node", "folder"])
+    assert line[line.index("bash") - 1] == "--container-image=/images/milepost.sqsh"
+    assert "ulimit -l unlimited" in line[-1] and line[-1].endswith("exec python -P -m milepost node folder")

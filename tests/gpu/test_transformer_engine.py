@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from milepost.cluster.probe import Probe
 from milepost.trainer.rank import Rank
 from tests.models.tiny import tiny_config
 from tests.runs import layout
@@ -63,3 +64,8 @@ def test_fp8_products_give_nearly_the_gradient_of_bf16(name, tmp_path):
     print(f"Gradient norms: {fused['norms']} in FP8, {local['norms']} in bf16. Resumed: {fused['resumed']}.")
     assert fused["moved"] and fused["norms"] != local["norms"]
     assert fused["norms"] == pytest.approx(local["norms"], rel=0.1)
+
+
+@pytest.mark.parametrize("trial", ["transformer_engine", "triton_kernel", "nvcc_kernel"])
+def test_a_trial_of_doctors_passes(trial):
+    assert Probe("cuda", 0, "127.0.0.1").attempt(trial) is None

@@ -6,6 +6,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 from tests.gpu_environment.conftest import NVIDIA
 
 RANK = """
@@ -63,3 +65,22 @@ def test_a_rank_on_a_cpu_needs_no_driver(monkeypatch):
     monkeypatch.delenv("LD_LIBRARY_PATH")
     found = as_a_rank("cpu")
     assert not found["fused"] and found["adam"] == "torch"
+
+
+@pytest.mark.parametrize(
+    ("trial", "ending"),
+    [
+        ("triton_kernel", "is off by 100.0%."),
+        ("nvcc_kernel", "is off by 100.0%."),
+        ("sglang", None),
+        ("deepep", None),
+    ],
+)
+def test_doctors_trials_get_as_far_as_they_can_without_a_gpu(trial, ending):
+    """A kernel compiles and loads, is never called, and so gives the wrong result."""
+    from milepost.cluster.devices import CUDA
+
+    program = "from tests.gpu_environment import h100; h100.install(); from milepost.cluster import trials; "
+    command = [sys.executable, "-c", f"{program}trials.{trial}('cuda')"]
+    done = subprocess.run(command, env=CUDA.variables("127.0.0.1"), capture_output=True, text=True)
+    assert done.stderr.strip().endswith(ending) if ending else done.returncode == 0, done.stderr[-4000:]

@@ -103,3 +103,32 @@ def test_options_pass_through_but_cannot_undo_the_placement(tmp_path):
     assert {"--chunked-prefill-size=512", "--disable-radix-cache"} < set(lines_of(recipe, tmp_path)[0])
     with pytest.raises(UserError, match=r"rollout\.options\.tp_size cannot be set"):
         lines_of(load_recipe("qwen3_235b", ["rollout.options.tp_size=8"]), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "runner"),
+    [
+        ("qwen3_235b", {"quantization_config": {}}, None),
+        ("qwen3_235b", {}, "deep_gemm"),
+        ("qwen3_30b", {}, "triton"),
+    ],
+)
+def test_the_experts_runner_follows_the_folder_that_is_served(name, config, runner, tmp_path):
+    """An evaluation of an FP8 recipe serves bf16, for which SGLang's own choice under DeepEP is an assertion."""
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = dict(word.partition("=")[::2] for word in lines_of(load_recipe(name), tmp_path)[0])
+    assert flags.get("--moe-runner-backend") == runner
+
+
+def test_an_engine_on_gpus_is_told_what_deepep_and_colocation_need(monkeypatch):
+    from milepost.rollout.sglang.engine import gpu_environment
+
+    apart = gpu_environment(load_recipe("qwen3_235b"), "ib0", colocated=False)
+    assert apart["SGLANG_JIT_DEEPGEMM_PRECOMPILE"] == "0" and apart["NVSHMEM_DISABLE_NCCL"] == "1"
+    assert (
+        apart["NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME"] == "=ib0" and "SGLANG_MEMORY_SAVER_CUDA_GRAPH" not in apart
+    )
+    monkeypatch.setenv("SGLANG_JIT_DEEPGEMM_PRECOMPILE", "1")
+    together = gpu_environment(load_recipe("qwen3_30b"), "ib0", colocated=True)
+    assert together["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] == together["SGLANG_JIT_DEEPGEMM_PRECOMPILE"] == "1"
+    assert together["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] == "0"

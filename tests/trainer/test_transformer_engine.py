@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from unittest.mock import patch
 
 import pytest
 
@@ -72,3 +73,15 @@ def test_a_shipped_layout_loads_updates_saves_and_resumes(name, emulating, tmp_p
             "bias_activation_fusion": True,
             "moe_grouped_gemm": "num_experts" in config,
         }
+
+
+def _doctors_trial():
+    from milepost.cluster import trials
+
+    with patch.object(trials, "_compare", wraps=trials._compare) as compare:
+        trials.transformer_engine("cpu")
+    return compare.call_count
+
+
+def test_the_layer_that_doctor_tries_equals_plain_torch(emulating):
+    assert emulating.submit(on_ranks, 1, _doctors_trial).result() == [2]

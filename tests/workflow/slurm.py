@@ -1,4 +1,7 @@
-"""A real Slurm of our own, in a network and process namespace, with stand-in GPUs."""
+"""A real Slurm of our own, in a network and process namespace, with a job database and stand-in GPUs.
+
+As at some sites, its commands find it only through SLURM_CONF.
+"""
 
 import os
 import shutil
@@ -18,8 +21,7 @@ from tests.workflow.project import wait_for
 NODES, GPUS = 16, 8
 INTERFACE, ADDRESS = "fabric", "198.18.0.1"
 """An interface of the namespace, so that Ray runs on an address that is not loopback, as on a cluster."""
-_PROGRAMS = ("slurmctld", "slurmd", "munged", "sbatch", "unshare", "nsenter", "ip")
-_CLIENTS = ("sbatch", "srun", "salloc", "squeue", "scontrol", "scancel", "sinfo")
+_PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "mariadbd", "munged", "sbatch", "unshare", "nsenter", "ip")
 
 _CONFIGURATION = """
 ClusterName=private
@@ -43,9 +45,26 @@ GresTypes=gpu
 ReturnToService=0
 MinJobAge=3600
 KillWait=3
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePass={folder}/munge.socket
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 NodeName=DEFAULT CPUs=16 RealMemory=64000 Gres=gpu:{gpus}
 NodeName=n[1-{nodes}] NodeHostname={host} NodeAddr=127.0.0.1 Port=[17001-{last_port}]
 PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=INFINITE State=UP
+"""
+_DATABASE = """
+AuthInfo=socket={folder}/munge.socket
+DbdHost=localhost
+DbdAddr=127.0.0.1
+SlurmUser=root
+PidFile={folder}/slurmdbd.pid
+LogFile={folder}/slurmdbd.log
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
 """
 _START = """
 set -e
@@ -58,6 +77,11 @@ ip link set {interface}-end up
 mungekey --create --keyfile={folder}/munge.key
 munged --force --key-file={folder}/munge.key --socket={folder}/munge.socket --pid-file={folder}/munge.pid \\
     --log-file={folder}/munge.log --seed-file={folder}/munge.seed
+mariadbd --no-defaults --user=root --datadir={folder}/database --socket={folder}/database.socket \\
+    --bind-address=127.0.0.1 --skip-grant-tables --innodb-flush-log-at-trx-commit=0 &
+until [ -S {folder}/database.socket ]; do sleep 0.1; done
+slurmdbd -D &
+until sacctmgr --immediate add cluster private; do sleep 0.2; done
 slurmctld -D &
 for node in $(seq {nodes}); do slurmd -D -N n$node & done
 while true; do sleep 1000 & wait $!; done
@@ -134,14 +158,12 @@ def private_slurm():
 
 def _configure(folder):
     folder.chmod(0o755)
-    for part in ("state", "bin", *(f"spool/n{node + 1}" for node in range(NODES))):
+    for part in ("state", "bin", "database", *(f"spool/n{node + 1}" for node in range(NODES))):
         (folder / part).mkdir(parents=True)
     for gpu in range(GPUS):
         os.mknod(folder / f"gpu{gpu}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-{GPUS - 1}]\n")
     values = {"host": socket.gethostname().partition(".")[0], "folder": folder, "nodes": NODES, "gpus": GPUS}
     (folder / "slurm.conf").write_text(_CONFIGURATION.format(last_port=17000 + NODES, **values))
-    for client in _CLIENTS:  # Snakemake's plugins remove SLURM_CONF from the environment.
-        wrapper = folder / "bin" / client
-        wrapper.write_text(f'#!/bin/sh\nSLURM_CONF={folder}/slurm.conf exec {shutil.which(client)} "$@"\n')
-        wrapper.chmod(0o755)
+    (folder / "slurmdbd.conf").write_text(_DATABASE.format(folder=folder))
+    (folder / "slurmdbd.conf").chmod(0o600)

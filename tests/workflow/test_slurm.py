@@ -10,23 +10,20 @@ from pathlib import Path
 import psutil
 import pytest
 import yaml
+from huggingface_hub import snapshot_download
 
+from milepost.recipe import load_recipe
 from milepost.store import MANIFEST, Manifest, is_locked
 from tests.runs import column, layout, tiny_settings, train, untimed
 from tests.workflow.project import BIN, Project, wait_for
-from tests.workflow.slurm import INTERFACE, private_slurm
+from tests.workflow.slurm import INTERFACE, NODES, private_slurm
 
 pytestmark = pytest.mark.slow
 
-PROFILE = [
-    "--profile",
-    "slurm",
-    "--slurm-init-seconds-before-status-checks",
-    "1",
-    "--slurm-status-command",
-    "squeue",
-]
-PROFILE += ["--seconds-between-status-checks", "1"]
+WITH_SACCT = ["--profile", "slurm", "--slurm-init-seconds-before-status-checks", "1"]
+WITH_SACCT += ["--seconds-between-status-checks", "1"]
+PROFILE = [*WITH_SACCT, "--slurm-status-command", "squeue"]
+SMALL_FILES = ["*.json", "*.safetensors", "merges.txt"]
 GATE = "tests.workflow.gate:keep"
 
 
@@ -92,6 +89,70 @@ def test_the_235b_asks_for_16_nodes_of_8_gpus_and_starts_16_launchers(slurm, tmp
     assert "gone/python, which is not here" in project_on(slurm, tmp_path, python="gone/python").snakemake(
         *dry
     )
+
+
+def test_snakemake_ends_with_the_cause_when_a_job_is_cancelled_or_preempted(slurm, tmp_path):
+    """The job's node runs the site's setup, and then a program that only waits."""
+    (tmp_path / "waiter").write_text(f'#!/bin/sh\necho "$GREETING" >> {tmp_path}/started\nsleep 600\n')
+    (tmp_path / "waiter").chmod(0o755)
+    setup = ["greet() { export GREETING=$1; }", "greet 'set up'"]
+    project = project_on(slurm, tmp_path, python=str(tmp_path / "waiter"), setup=setup)
+    project.recipe("small", tiny_settings())
+    (started := tmp_path / "started").touch()
+    preempt = [
+        "sbatch",
+        "--partition=urgent",
+        f"--nodes={NODES}",
+        "--exclusive",
+        "--output=/dev/null",
+        "--wrap=true",
+    ]
+    for count, ending in enumerate(("was cancelled", "was preempted"), 1):
+        controller = project.start("snakemake", *WITH_SACCT, "train_small")
+        try:
+            wait_for(lambda: controller.poll() is not None or started.read_text().count("\n") == count)  # noqa: B023
+            assert started.read_text() == "set up\n" * count, project.log.read_text()[-4000:]
+            job = slurm.job("train")
+            slurm("scancel", job) if count == 1 else slurm(*preempt)
+            assert controller.wait(120) == 1
+        finally:
+            controller.kill()
+            slurm("scancel", "--user=root")
+        assert f"train stopped: Slurm job {job} {ending}" in project.log.read_text()
+    assert "CANCELLED by 0" in slurm("sacct", "--parsable2", "--format=State")
+
+    project_on(slurm, tmp_path, setup=["true", "no-such-module load gcc"])
+    output = project.snakemake(*WITH_SACCT, "train_small", status=1)
+    assert "line 2 of setup in the site file failed" in output and "Requeueing" not in output
+
+
+def test_smollm2_trains_on_dapo_math_through_sglang_and_is_scored_on_aime(slurm, shared, tmp_path):
+    """So small a model earns no reward there, so an entropy bonus makes its weights move."""
+    project = project_on(slurm, tmp_path)
+    aime = {"source": str(shared / "data/aime/aime24_qwq.jsonl"), "samples": 1, "max_tokens": 8}
+    recipe = {
+        "extends": "quickstart_aime",
+        "data": {
+            "source": str(shared / "data/miles/dapo_math_first2000_rebuilt.jsonl"),
+            "max_prompt_tokens": 160,
+        },
+        "algorithm": {"entropy": 0.01},
+        "rollout": {"engine": "sglang", "fp8": False, "prompts": 2, "samples": 2, "max_tokens": 16},
+        "train": {"steps": 2},
+        "cluster": {"device": "cpu"},
+        "eval": {"aime-2024": aime},
+    }
+    # The cluster reaches no hub.
+    recipe["model"] = {
+        "source": snapshot_download(load_recipe("quickstart").model.source, allow_patterns=SMALL_FILES)
+    }
+    project.recipe("main", recipe)
+    project.snakemake(*WITH_SACCT, "train_main", timeout=1200)
+    run = project.run("main")
+    assert min(column(run, "grad_norm")) > 0 and max(column(run, "logprob_gap")) < 1e-4
+    answered = [len(file.read_text().splitlines()) for file in run.path.glob("eval/*/step*/responses.jsonl")]
+    assert answered == [30, 30] and "aime-2024" in run.report.read_text()
+    assert {slurm.job(rule, "%T") for rule in ("convert", "train", "export", "evaluate")} == {"COMPLETED"}
 
 
 class Ordeal:
@@ -163,6 +224,8 @@ def test_a_run_survives_every_fault(slurm, tmp_path):
     job, run = slurm.job("train"), ordeal.run
     assert slurm.job("train", "%D") == "2" and len(ordeal.ranks()) == 2
     assert slurm.processes("ray.util.client") == []
+    for rank in ordeal.ranks():  # In Slurm's order of the nodes.
+        assert Path(f"/proc/{rank.pid}/fd/1").readlink().stem == f"trainer{rank.environ()['SLURM_PROCID']}"
 
     # The time limit: Slurm's own warning comes, and the run saves a step that it would not have saved.
     slurm("scontrol", "update", f"job={job}", "TimeLimit=20")

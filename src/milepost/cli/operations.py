@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli.options import RunArgument, SiteFile
+from milepost.cli.options import Overrides, RunArgument, SiteFile
 from milepost.errors import MilepostError, UserError
 
 commands = typer.Typer()
@@ -65,24 +65,43 @@ def doctor(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder on the shared disk.")] = Path(),
     hostfile: Hostfile = None,
     site: SiteFile = None,
+    recipe: Annotated[
+        str | None, typer.Option("--recipe", metavar="RECIPE", help="Check only what this recipe needs.")
+    ] = None,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file for a bug report.")] = Path(
+        "milepost-doctor.txt"
+    ),
 ) -> None:
-    """Check packages, kernels, all-reduce and the shared disk: here, or on every node of an allocation."""
+    """Try kernels, limits, all-reduce and the shared disk: here, or on every node of an allocation."""
+    from milepost.chain import diagnosis
+    from milepost.chain.jobs import SITE
     from milepost.cluster.session import NODES
+    from milepost.cluster.site import Site
+    from milepost.recipe import load_recipe
 
-    if NODES not in os.environ and (hostfile or "SLURM_JOB_ID" in os.environ):
-        launch(["doctor", str(folder)], hostfile=hostfile, site=site)
+    if not folder.is_dir():
+        raise UserError(f"There is no folder {folder}.")
+    site = site or (SITE if SITE.exists() else None)
+    settings, loaded = Site.read(site), load_recipe(recipe, overrides or ()) if recipe else None
+    launched = hostfile or "SLURM_JOB_ID" in os.environ
+    elsewhere = launched or settings.python or settings.container or settings.setup or settings.environment
+    if not elsewhere or NODES in os.environ or diagnosis.INSIDE in os.environ:
+        return diagnosis.diagnose(folder, settings, loaded, out)
 
-    from milepost.cluster.doctor import examine
-    from milepost.cluster.here import local_gpus
-
-    failures = 0
-    for verdict, text in examine(
-        int(os.environ.get(NODES, "1").partition(",")[0]), local_gpus() or 1, folder
-    ):
-        print(f"{verdict:<4}  {text}")
-        failures += verdict == "FAIL"
-    if failures:
-        raise MilepostError(f"{failures} of the checks failed.")
+    given = {"site": site, "recipe": recipe, "out": out}
+    command = ["doctor", str(folder), *(f"--{name}={value}" for name, value in given.items() if value)]
+    command += [f"--set={setting}" for setting in overrides or ()]
+    out.unlink(missing_ok=True)
+    try:
+        if launched:
+            launch(command, hostfile=hostfile, site=site)
+        raise typer.Exit(diagnosis.enter_site(settings, command))
+    finally:
+        if not out.exists():
+            cause = "Milepost did not start with the site's setup, python and container."
+            print(f"FAIL  {cause}")
+            diagnosis.write_report(out, [("FAIL", cause)], settings)
 
 
 @commands.command()

@@ -1,9 +1,11 @@
 """The checks that `doctor` runs on each device."""
 
+import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
-from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -11,18 +13,12 @@ import torch
 import torch.distributed as dist
 
 from milepost.cluster.devices import DEVICES
+from milepost.cluster.limits import Limits
 from milepost.cluster.rendezvous import serve_store
 from milepost.store import is_locked
 
 PACKAGES = ("milepost", "torch", "transformers", "megatron-core", "megatron-bridge", "ray", "sglang")
-# What each compiled package is needed for.
-KERNELS = {
-    "transformer_engine.pytorch": "fast training",
-    "sgl_kernel": "SGLang",
-    "flashinfer": "SGLang",
-    "torch_memory_saver": "colocated SGLang",
-    "deep_ep": "rollout.deepep",
-}
+_TRIAL_SECONDS = 600
 _TIMEOUT = timedelta(minutes=3)
 
 
@@ -38,15 +34,27 @@ class Probe:
                 found[name] = version(name)
         return found
 
-    def missing_kernels(self) -> dict[str, str]:
-        """A package built for another CUDA or torch is installed, yet does not import."""
-        missing = {}
-        for name in KERNELS:
-            try:
-                import_module(name)
-            except Exception as error:
-                missing[name] = f"{type(error).__name__}: {error}"
-        return missing
+    def limits(self) -> Limits:
+        return Limits.read()
+
+    def attempt(self, trial: str) -> str | None:
+        """Run one of `trials` with the variables that a rank or an engine gets. Return its output if it fails."""
+        command = [sys.executable, "-P", "-m", "milepost.cluster.trials", trial]
+        try:
+            done = subprocess.run(
+                command,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                timeout=_TRIAL_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            return f"It did not end in {_TRIAL_SECONDS} s."
+        if done.returncode < 0:
+            return f"{done.stdout}It was ended by {signal.Signals(-done.returncode).name}."
+        return (
+            (done.stdout.strip() or f"It ended with status {done.returncode}.") if done.returncode else None
+        )
 
     def computes(self) -> bool:
         """Whether a bf16 product and an attention on the device agree with fp64 on the host."""

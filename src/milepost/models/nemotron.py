@@ -104,7 +104,7 @@ class NemotronH(Architecture):
 
     def backward_scratch(self, layer: int) -> int:
         # Without Mamba's kernels the scan is computed again in fp32, with a matrix of decays for each chunk.
-        return 58 * self._inner if self.pattern[layer] == "M" else self.activations(layer)
+        return 42 * self._inner if self.pattern[layer] == "M" else self.activations(layer)
 
     def recurrence_flops(self, length: int) -> float:
         # Each value of the state is written and read, and each tap of the convolution applied.

@@ -24,6 +24,9 @@ class Transformer(Architecture):
     output_bias: bool = False
     mlp_bias: bool = False
 
+    def activations(self, layer: int) -> int:
+        return super().activations(layer) + self.qk_norm * (self.heads + self.kv_heads) * self.head_dim
+
     def essentials(self, config: dict[str, Any]) -> dict[str, Any]:
         return {key: config[key] for key in _KEYS if config.get(key) is not None}
 

@@ -103,5 +103,7 @@ def _rl_suggestions(recipe: Recipe) -> Iterator[str]:
         yield f"The engines sample with {weights}, and nothing corrects for that. Consider algorithm.tis: true."
     if train.updates == 1 and (algorithm.name == "gspo" or algorithm.dual_clip):
         yield "With one update a rollout the ratio is 1: no clip acts, and GSPO's gradient is GRPO's."
+    if rollout.deepep and train.precision != "bf16":
+        yield "DeepEP and its kernels take only bf16. Set train.precision to that, or remove rollout.deepep."
     if rollout.top_p < 1 or rollout.top_k:
         yield "Sampling is truncated by top_p or top_k, and the gradient is that of the whole distribution."

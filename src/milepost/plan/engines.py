@@ -43,8 +43,6 @@ def rollout_problems(recipe: Recipe) -> Iterator[str]:
                 yield f"An engine's {size} devices do not split over {key}={parts}; set rollout.{key} ({works} works)."
         if rollout.deepep and rollout.ep != size:
             yield f"DeepEP spreads the experts over all {size} devices of an engine; set rollout.ep ({size} works)."
-    if rollout.deepep and train.precision != "bf16":
-        yield "DeepEP and its kernels take only bf16; set train.precision to that, or remove rollout.deepep."
     if rollout.engine == "vllm":
         yield from _vllm_problems(recipe, serving)
     if (samples := rollout.prompts * rollout.samples) % train.updates:

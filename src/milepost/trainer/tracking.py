@@ -41,6 +41,7 @@ def start_wandb(run: RunFolder, recipe: Training) -> Any:
         warn(
             f"W&B did not start, so the log is kept offline. Send it: wandb sync {id_file.parent}/offline-run-*"
         )
+        wandb.teardown()  # It would hold on to the run's ID.
         options["mode"] = "offline"
         tracked = wandb.init(**options)
     # W&B's own step cannot go back, so it would drop the steps that a resumed run takes again.
