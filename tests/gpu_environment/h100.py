@@ -13,7 +13,7 @@ from unittest.mock import MagicMock
 import torch
 import torch.distributed as dist
 import triton
-import tvm_ffi
+import tvm_ffi.cpp.extension
 from cutlass import cute
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -36,6 +36,8 @@ PROPERTIES = types.SimpleNamespace(
 META = torch.device("meta")
 kernels = defaultdict(set)
 """The names of the kernels that would have run, by who supplies them."""
+written = set()
+"""The storages on the meta device that something was copied into."""
 
 
 def install():
@@ -133,7 +135,9 @@ def _compile_triton_kernels():
 def _load_modules_without_calling():
     """SGLang's, FlashInfer's and DeepGEMM's kernels are all loaded by this one function."""
     load = tvm_ffi.load_module
-    tvm_ffi.load_module = lambda path, *rest, **options: _Uncalled(load(path, *rest, **options), Path(path))
+    tvm_ffi.load_module = tvm_ffi.cpp.extension.load_module = lambda path, *rest, **options: _Uncalled(
+        load(path, *rest, **options), Path(path)
+    )
 
 
 def _compile_cute_kernels():
@@ -208,6 +212,8 @@ class _WithoutValues(TorchDispatchMode):
                 return operator.redispatch(
                     torch.DispatchKeySet(torch.DispatchKey.CUDA), *arguments, **options
                 )
+        if operator is aten.copy_.default and arguments[0].is_meta:
+            written.add(arguments[0].untyped_storage()._cdata)
         reads = operator is aten._local_scalar_dense.default or (
             operator is aten._to_copy.default and options.get("device", META) != META
         )

@@ -1,6 +1,6 @@
 """The first rank of an SGLang engine on make-believe H100s: `python -m` this module, with the engine's arguments.
 
-SGLang's own scheduler starts, loads tensors of our names and shapes, and takes one prefill and one decoding step.
+SGLang's own scheduler starts, loads tensors of our names and shapes, takes an update, and runs one prefill and one decoding step.
 No graph is captured. The last line of the output says in JSON what was chosen, and which kernels would have run.
 """
 
@@ -69,6 +69,19 @@ def start(line):
     return Scheduler(arguments, PortArgs.init_new(arguments))
 
 
+def missed_by_an_update(runner, folder):
+    """Send the weights again. Our start-up proof, or an engine's sleep, would destroy what that does not write."""
+    from sglang.srt.utils.weight_checker import _is_skip_weight_check
+
+    h100.written.clear()
+    runner.weight_updater.begin_weight_update()
+    runner.model.load_weights(our_tensors(folder))
+    runner.weight_updater.end_weight_update(run_post_load=True)
+    buffers = [item for item in runner.model.named_buffers() if not _is_skip_weight_check(*item)]
+    tensors = (*runner.model.named_parameters(), *buffers)
+    return [name for name, tensor in tensors if tensor.untyped_storage()._cdata not in h100.written]
+
+
 def sample(scheduler, with_routes):
     from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
     from sglang.srt.sampling.sampling_params import SamplingParams
@@ -103,12 +116,13 @@ def sample(scheduler, with_routes):
 def main(line):
     h100.install()
     server.keep_megatron_out()
-    leave_out_what_needs_a_device(Path(line[0].removeprefix("--model-path=")))
+    leave_out_what_needs_a_device(folder := Path(line[0].removeprefix("--model-path=")))
     if server.NUMBER_ROUTERS in os.environ:
         routes.install()
     scheduler = start(line)
     model = scheduler.tp_worker.model_runner.model
     found = {
+        "missed": missed_by_an_update(scheduler.tp_worker.model_runner, folder),
         "steps": list(sample(scheduler, "--enable-return-routed-experts" in line)),
         "weights": sum(parameter.nbytes for parameter in model.parameters()),
         "kernels": h100.kernels,

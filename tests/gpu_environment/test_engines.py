@@ -75,6 +75,7 @@ def test_sglang_builds_the_model_and_compiles_its_kernels(name, job, tmp_path):
     recipe = RECIPES[name]
     found = start_first_rank(SGLang, rank, recipe, job, tmp_path)
     kernels = found["kernels"]
+    assert found["missed"] == []
     assert (
         found["steps"] == ["EXTEND", "DECODE"] and kernels["nvcc"] and kernels["triton"] and kernels["cute"]
     )

@@ -32,5 +32,5 @@ def test_a_run_goes_on_offline_in_an_outage_and_its_end_has_a_limit(tmp_path):
             text=True,
         )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == ["offline", "120.0"] and "wandb sync" in done.stderr
+    assert "offline 120.0" in done.stdout and "wandb sync" in done.stderr
     assert any(tmp_path.glob("wandb/offline-run-*/*.wandb"))

@@ -50,6 +50,8 @@ def _options(recipe: Recipe, folder: Path, site: Site) -> dict[str, Any]:
         options |= {"attention_backend": "torch_native", "max_total_tokens": max(8192, 4 * longest)}
     else:
         options |= {"mem_fraction_static": rollout.memory_fraction, "enable_memory_saver": site.takes_turns}
+        # A node compiles some kernels inside its first forward passes, which SGLang would give 5 minutes.
+        options["watchdog_timeout"] = 60 * recipe.cluster.timeout_minutes
         if site.takes_turns:  # The graphs' memory is freed with the cache, and a prefill graph's cannot be.
             options["cuda_graph_backend_prefill"] = "disabled"
         # By the folder, and not by `rollout.fp8`: an evaluation serves the exported weights.
