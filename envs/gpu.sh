@@ -8,11 +8,18 @@ shift 4
 compiler=${CXX:-c++}
 command -v "$compiler" >/dev/null || { echo "There is no C++ compiler. Install g++, or load its module." >&2; exit 2; }
 
+printf '#include <%s>\n' concepts ranges span | "$compiler" -std=c++20 -fsyntax-only -x c++ - 2>/dev/null ||
+    { echo "$compiler is too old for the engines' kernels. Load GCC 10 or later." >&2; exit 2; }
+
 path_of() { "$folder/bin/python" -c "import sysconfig; print(sysconfig.get_path('$1'))"; }
 
-"$uv" venv --quiet --allow-existing --python "$python" "$folder"
 # Triton compiles against Python's headers on the GPU nodes. A system's Python may lack them, and uv's has them.
-[ -f "$(path_of include)/Python.h" ] || "$uv" venv --quiet --clear --managed-python --python 3.12 "$folder"
+has_headers='import os, sys, sysconfig; sys.exit(not os.path.isfile(sysconfig.get_path("include") + "/Python.h"))'
+if "$uv" run --quiet --no-project --python "$python" python -c "$has_headers"; then
+    "$uv" venv --quiet --allow-existing --python "$python" "$folder"
+else
+    "$uv" venv --quiet --allow-existing --managed-python --python 3.12 "$folder"
+fi
 grep -v '^transformer-engine-torch=' "$lock" |
     "$uv" pip install --quiet --python "$folder" --no-deps --compile-bytecode -r - "$@"
 

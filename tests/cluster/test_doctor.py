@@ -1,6 +1,7 @@
 """`doctor`'s verdicts. Its trials meet a real GPU in `tests/gpu`, and the real compilers in `make check-gpu`."""
 
 import shutil
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import yaml
 
 from milepost.chain.diagnosis import needs_of
 from milepost.cluster import session
-from milepost.cluster.doctor import Needs, check_limits, try_kernels
+from milepost.cluster.doctor import Needs, check_hardware, check_limits, try_kernels
 from milepost.cluster.limits import Limits
 from milepost.cluster.site import Site
 from milepost.cluster.workers import Inline
@@ -87,3 +88,11 @@ def test_it_runs_as_the_site_says_and_writes_one_file_without_keys(tmp_path):
     (tmp_path / "slurm/site.yaml").write_text("python: /bin/false")
     project.call("milepost", "doctor", status=1)
     assert "FAIL  Milepost did not start" in report.read_text()
+
+
+def test_gpus_are_required_where_the_site_or_the_driver_has_them():
+    recipe = load_recipe("qwen3_235b_vllm", [f"rollout.python={sys.executable}"])
+    needs = needs_of(recipe, Site(gpus_per_node=8), 2)
+    assert (needs.gpus, needs.vllm) == (8, sys.executable)
+    hardware = {"name": "n", "cores": 1, "memory_gib": 1, "gpus": ["H100, 535.0"]}
+    assert [verdict for verdict, _ in check_hardware(0, hardware, 0, Needs())] == ["ok", "FAIL"]

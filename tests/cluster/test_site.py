@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 
 from milepost.cluster.launch import Launch, read_hostfile
@@ -43,3 +45,8 @@ def test_pyxis_flags_reach_srun_and_the_python_is_the_containers(tmp_path):
     [line] = Launch([], 2, None, site, None, "7", None, False)._lines(["node", "folder"])
     assert line[line.index("bash") - 1] == "--container-image=/images/milepost.sqsh"
     assert "ulimit -l unlimited" in line[-1] and line[-1].endswith("exec python -P -m milepost node folder")
+
+
+@pytest.mark.parametrize(("block", "status"), [("false\necho on", 2), ("if false; then\n:\nfi\nexit 7", 7)])
+def test_a_block_of_setup_ends_at_its_first_failure(block, status):
+    assert subprocess.call(Site(setup=block).on_a_node("--help")) == status

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -21,10 +22,21 @@ def site_libraries(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def new_disks(tmp_path_factory):
+    """A home folder and a node's own disk, so that no kernel is found compiled."""
+    home, scratch = map(tmp_path_factory.mktemp, ("home", "tmp"))
+    yield {"HOME": home, "TMPDIR": scratch}
+    assert not [*home.rglob("*.so"), *home.rglob("*.cubin")], "All nodes would share these, and their lock."
+
+
 @pytest.fixture(autouse=True)
-def bare_node(site_libraries, monkeypatch):
+def bare_node(site_libraries, new_disks, monkeypatch):
     """A node has a driver and a C++ compiler. Nothing has activated our environment, and its toolkit is not ours."""
     assert Path(sys.prefix).name == ".venv-gpu", "Run these with `make check-gpu`."
     monkeypatch.setenv("PATH", os.pathsep.join(("/usr/bin", "/bin")))
     for name in ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDNN_HOME"):
         monkeypatch.setenv(name, str(site_libraries))
+    for name, folder in new_disks.items():
+        monkeypatch.setenv(name, str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", None)

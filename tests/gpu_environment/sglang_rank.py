@@ -1,6 +1,7 @@
 """The first rank of an SGLang engine on make-believe H100s: `python -m` this module, with the engine's arguments.
 
-SGLang's own scheduler starts, loads tensors of our names and shapes, takes an update, and runs one prefill and one decoding step.
+SGLang's own scheduler starts, loads tensors of our names and shapes, takes an update, and runs one prefill and one
+decoding step.
 No graph is captured. The last line of the output says in JSON what was chosen, and which kernels would have run.
 """
 

@@ -1,7 +1,12 @@
 """What `plan` says of a recipe at a site, and of its memory."""
 
-import pytest
+import re
 
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from milepost.cli import app
 from milepost.cluster.site import Site
 from milepost.errors import UserError
 from milepost.plan import make_plan
@@ -23,7 +28,10 @@ H100 = {"gpu_type": "h100", "gpus_per_node": 8, "gpu_memory_gb": 80, "host_memor
         ("gh200", 9.0),
         ("gb200", 10.0),
         ("tesla_v100", 7.0),
-        ("ampere", None),
+        ("ampere", 8.0),
+        ("rtx2080ti", 7.5),
+        ("h100-dell4", 9.0),
+        ("mi300x", None),
         (None, None),
     ],
 )
@@ -48,7 +56,7 @@ def test_a_gpu_is_known_by_slurms_name_for_it(name, level):
 )
 def test_what_cannot_work_at_a_site_is_refused_with_settings_that_do(name, site, message):
     site, recipe = Site(**H100 | site), load_recipe(name)
-    with pytest.raises(UserError, match=rf"(?s){message}.*it works with --config set="):
+    with pytest.raises(UserError, match=rf"(?s){message}.*it works with --set "):
         (plan := make_plan(recipe, site=site)).require()
     mended = load_recipe(name, plan.remedy.split())
     assert make_plan(mended, site=site).problems == []
@@ -100,3 +108,26 @@ def test_an_evaluation_is_sized_for_the_exported_weights():
 )
 def test_a_wasteful_or_risky_layout_is_noted(name, overrides, note, noted):
     assert any(note in each for each in make_plan(load_recipe(name, overrides)).suggestions) == noted
+
+
+def test_the_layout_that_a_note_names_is_accepted():
+    [note] = (each for each in make_plan(load_recipe("qwen3_235b_vllm")).suggestions if "spans" in each)
+    assert make_plan(load_recipe("qwen3_235b_vllm", re.findall(r"rollout\.\w+=\d+", note))).problems == []
+
+
+def test_the_remedy_for_a_sweep_can_be_pasted_and_leaves_its_keys_alone(tmp_path):
+    (site := tmp_path / "site.yaml").write_text(yaml.safe_dump(H100 | {"gpu_memory_gb": "80 GB"}))
+    command = ["plan", "nemotron_nano_30b", f"--site={site}"]
+    message = str(CliRunner().invoke(app, command).exception)
+    assert message.startswith("nemotron_nano_30b.ep-2 has") and "parallel.ep=" not in message
+    assert CliRunner().invoke(app, command + message.partition("it works with ")[2].split()).exit_code == 0
+
+
+def test_a_site_refuses_too_many_nodes_and_names_what_it_cannot_check():
+    plan = make_plan(load_recipe("qwen3_235b"), site=Site(max_nodes=4, gpu_type="mi300x"))
+    assert "max_nodes allows 4" in plan.problems[0] and "mi300x" in plan.skipped[0]
+
+
+def test_memory_in_megabytes_is_refused():
+    with pytest.raises(ValueError, match="looks like MB"):
+        Site(gpu_memory_gb=81559)

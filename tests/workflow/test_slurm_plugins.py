@@ -1,10 +1,11 @@
 """The states that Snakemake's Slurm plugin is handed. `test_slurm.py` has the same on a real Slurm."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
-from milepost.chain.slurm_plugins import JobStates
+from milepost.chain.slurm_plugins import JobStates, gres_flag
 from milepost.cluster import slurm
 
 
@@ -37,3 +38,9 @@ def test_without_a_job_database_squeue_is_asked():
         )
 
     assert asyncio.run(JobStates(ask).query("sacct -X --name id", None)) == ({"7": "COMPLETED"}, 0.1)
+
+
+def test_a_gpus_type_may_have_hyphens():
+    resources = {"gres": "gpu:A100-SXM4-40GB:8"}
+    job = SimpleNamespace(resources=SimpleNamespace(**resources, get=resources.get))
+    assert gres_flag(job) == " --gres=gpu:A100-SXM4-40GB:8"

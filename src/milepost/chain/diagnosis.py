@@ -17,6 +17,7 @@ from milepost.errors import MilepostError
 from milepost.plan import make_plan
 from milepost.plan.memory import total
 from milepost.recipe import AnyRecipe, Recipe
+from milepost.rollout.vllm.requirements import find_python
 from milepost.store import hash_source, write_atomically
 
 INSIDE = "MILEPOST_DOCTOR_INSIDE"
@@ -27,10 +28,10 @@ _SHOWN = ("CUDA_", "NCCL_", "NVSHMEM_", "NVTE_", "GLOO_", "LD_LIBRARY_PATH", "PA
 
 def needs_of(recipe: AnyRecipe | None, site: Site, nodes: int) -> Needs:
     """Without a recipe everything is needed."""
+    at_site = site.gpus_per_node or int(bool(site.gpu_type or site.gpu_partition))
     if recipe is None:
-        return Needs(
-            site, site.gpus_per_node or int(bool(site.gpu_type or site.gpu_partition)), ibgda=nodes > 1
-        )
+        return Needs(site, at_site, ibgda=nodes > 1)
+    on_gpus = recipe.cluster.device == "cuda" or (recipe.cluster.device == "auto" and at_site)
     rollout = recipe.rollout if isinstance(recipe, Recipe) else None
     engine, deepep = rollout and rollout.engine, bool(rollout and rollout.deepep)
     wanted = {
@@ -44,10 +45,11 @@ def needs_of(recipe: AnyRecipe | None, site: Site, nodes: int) -> Needs:
     need = make_plan(recipe, site=site).footprint
     return Needs(
         site,
-        gpus=recipe.cluster.devices if recipe.cluster.device == "cuda" else 0,
+        gpus=recipe.cluster.devices if on_gpus else 0,
         trials=tuple(name for name in wanted if wanted[name]),
         ibgda=bool(rollout and deepep and rollout.engine_devices > recipe.cluster.devices),
         host_bytes=total(need.host) if need else 0,
+        vllm=str(find_python(recipe, "cuda")) if isinstance(recipe, Recipe) and engine == "vllm" else None,
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from milepost.chain.slurm_plugins import gres_flag
 from milepost.cluster import slurm
 from milepost.cluster.launch import read_hostfile
 from milepost.cluster.placement import Placement
@@ -99,14 +100,13 @@ class Jobs:
         return self.site.launched_job(placement.nodes, gpus) | {"held_allocation": int(self.held is not None)}
 
     def _check_request(self, resources: dict[str, Any]) -> None:
-        from snakemake_executor_plugin_slurm.utils import set_gres_string
         from snakemake_executor_plugin_slurm.validation import validate_slurm_extra
         from snakemake_interface_common.exceptions import WorkflowError
 
         job: Any = SimpleNamespace(resources=SimpleNamespace(**resources, get=resources.get))
         try:
             validate_slurm_extra(job)
-            set_gres_string(job)
+            gres_flag(job)
         except WorkflowError as error:
             raise UserError(
                 f"{self.site_file}: Snakemake's Slurm plugin refuses sbatch or gpu_type. {error}"

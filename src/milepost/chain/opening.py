@@ -1,5 +1,6 @@
 """From a recipe's name to its runs, each planned, pinned, locked and frozen before any job starts."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from milepost.chain.rehearsal import shrink
 from milepost.chain.steps import Run
 from milepost.console import say, warn
 from milepost.plan import make_plan
+from milepost.plan.layouts import Sweep
 from milepost.recipe import AnyRecipe, load_cells, load_recipe, run_id
 from milepost.recipe.references import model_reference
 from milepost.store import MANIFEST, RunFolder, hash_json, hash_source, link
@@ -44,15 +46,19 @@ class OpenRuns:
     def runs_of(self, name: str, rehearse: bool = False) -> list[Run]:
         if (name, rehearse) not in self.targets:
             cells = load_cells(name, self.overrides, self.folders)
-            cells = {cell: self._planned(recipe, rehearse) for cell, recipe in cells.items()}
+            sweep = Sweep.of(load_recipe(name, self.overrides, self.folders), cells)
+            for cell, recipe in cells.items():
+                self._planned(recipe, rehearse, sweep, cell if sweep.keys else None)
             if rehearse:
                 cells = self._rehearsals(cells)
             self.targets[name, rehearse] = [self._open(cell, recipe) for cell, recipe in cells.items()]
         return self.targets[name, rehearse]
 
-    def _planned(self, recipe: AnyRecipe, rehearse: bool) -> AnyRecipe:
-        plan = make_plan(recipe, site=None if rehearse else self.jobs.site_for(recipe))
-        plan.require()
+    def _planned(
+        self, recipe: AnyRecipe, rehearse: bool, sweep: Sweep | None = None, cell: str | None = None
+    ) -> AnyRecipe:
+        plan = make_plan(recipe, None, None if rehearse else self.jobs.site_for(recipe), sweep)
+        plan.require(self._as_config, cell)
         if not rehearse:
             self.jobs.check(recipe, plan.placement)
         for note in (*plan.suggestions, *self.jobs.doubts()) if self.workflow.is_main_process else ():
@@ -60,6 +66,11 @@ class OpenRuns:
                 self.noted.add(note)
                 warn(note)
         return recipe
+
+    def _as_config(self, remedy: str) -> str:
+        """Return one whole `--config`, as a second one would replace the first."""
+        given = self.workflow.config_settings.config | {"set": shlex.join([*self.overrides, *remedy.split()])}
+        return " ".join(["--config", *(f"{key}={shlex.quote(str(value))}" for key, value in given.items())])
 
     def _rehearsals(self, cells: dict[str, AnyRecipe]) -> dict[str, AnyRecipe]:
         """A run's ID leaves out its layout, site and code. Those are what a rehearsal is to try, so they make

@@ -51,8 +51,20 @@ def install() -> None:
             endings[submitted.job] = f"Slurm job {job} {ending}"
         report(executor, submitted, *arguments, **options)
 
+    _replace(submitter, "set_gres_string", gres_flag)
     _replace(submitter, "query_job_status", states.query)
     _replace(submitter.Executor, "report_job_error", report_with_ending)
+
+
+def gres_flag(job: Any) -> str:
+    """Return the plugin's `--gres` flag. By itself it refuses a hyphen, which many sites have in a GPU's type."""
+    from snakemake_executor_plugin_slurm.utils import set_gres_string
+
+    if "-" not in (gres := job.resources.get("gres") or ""):
+        return set_gres_string(job)
+    plain = {"gres": gres.replace("-", "_")}
+    flag = set_gres_string(SimpleNamespace(resources=SimpleNamespace(**plain, get=plain.get)))
+    return flag.replace(plain["gres"], gres)
 
 
 class JobStates:

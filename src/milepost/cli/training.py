@@ -24,13 +24,19 @@ def plan(
     """Check a recipe, and estimate its nodes, memory and disk. Needs no network."""
     from milepost.cluster.site import Site
     from milepost.plan import display, make_plan
+    from milepost.plan.layouts import Sweep, as_flags
     from milepost.recipe import load_cells, load_recipe
 
     loaded, cluster = load_recipe(recipe, overrides or ()), Site.read(site) if site else None
-    for cell in load_cells(recipe, overrides or ()).values() if loaded.sweep else ():
-        make_plan(cell, model, cluster).require()
+
+    def spell(remedy: str) -> str:
+        return as_flags(remedy) + " added" * bool(overrides)
+
+    cells = load_cells(recipe, overrides or ()) if loaded.sweep else {}
+    for name, cell in cells.items():
+        make_plan(cell, model, cluster, Sweep.of(loaded, cells)).require(spell, name)
     result = make_plan(loaded, model, cluster)
-    result.require()
+    result.require(spell)
     print(json.dumps(display.as_json(result), indent=2) if as_json else display.as_text(result))
 
 

@@ -36,10 +36,12 @@ class Needs:
 
     site: Site = Site()  # noqa: RUF009
     gpus: int = 0
-    """On each node. With 0, any number will do."""
+    """On each node. With 0, one is needed if the driver lists any."""
     trials: tuple[str, ...] = tuple(TRIALS)
     ibgda: bool = True
     host_bytes: int = 0
+    vllm: str | None = None
+    """The Python of vLLM's environment."""
 
 
 def examine(nodes: int, devices: int, folder: Path, needs: Needs | None = None) -> Iterator[Finding]:
@@ -85,10 +87,10 @@ def check_hardware(node: int, hardware: dict[str, Any], devices: int, needs: Nee
         "ok",
         f"Node {node} is {hardware['name']}: {hardware['cores']} cores, {hardware['memory_gib']} GiB, {gpus}.",
     )
-    if devices < needs.gpus:
+    if devices < (wanted := needs.gpus or int(bool(hardware["gpus"]))):
         yield (
             "FAIL",
-            f"torch can use {devices} GPUs on node {node}, and {needs.gpus} are needed. Run this in an allocation "
+            f"torch can use {devices} GPUs on node {node}, and {wanted} are needed. Run this in an allocation "
             "of such nodes. CUDA 13 needs version 580 of the driver or a later one.",
         )
 
@@ -130,15 +132,18 @@ def check_limits(node: int, limits: Limits, needs: Needs, *, on_gpus: bool) -> I
 
 
 def try_kernels(probes: list[Worker], needs: Needs) -> Iterator[Finding]:
-    for name in needs.trials:
-        outputs = results(probe.submit("attempt", name) for probe in probes)
+    trials = {TRIALS[name]: [name] for name in needs.trials}
+    if needs.vllm:
+        trials["run one of vLLM's kernels"] = ["vllm", needs.vllm]
+    for what, arguments in trials.items():
+        outputs = results(probe.submit("attempt", *arguments) for probe in probes)
         if not (failed := [node for node, output in enumerate(outputs) if output is not None]):
-            yield "ok", f"Every node can {TRIALS[name]}."
+            yield "ok", f"Every node can {what}."
             continue
         output = outputs[failed[0]]
         yield (
             "FAIL",
-            f"Node {', '.join(map(str, failed))} cannot {TRIALS[name]}: {output.splitlines()[-1]}\n{output}",
+            f"Node {', '.join(map(str, failed))} cannot {what}: {output.splitlines()[-1]}\n{output}",
         )
 
 

@@ -25,7 +25,11 @@ class Limits:
 
     @classmethod
     def read(cls, root: Path = Path("/")) -> Self:
-        granted = int(os.environ.get("SLURM_MEM_PER_NODE", "0")) << 20  # To Slurm, 0 is all.
+        node, core, cores = (
+            int(os.environ.get(f"SLURM_{name}", "0"))
+            for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+        )
+        granted = (node or core * cores) << 20  # To Slurm, 0 is all.
         return cls(
             memory=min(filter(None, (psutil.virtual_memory().total, granted))),
             shared_memory=shutil.disk_usage(root / "dev/shm").free,

@@ -37,9 +37,9 @@ class Probe:
     def limits(self) -> Limits:
         return Limits.read()
 
-    def attempt(self, trial: str) -> str | None:
+    def attempt(self, trial: str, *arguments: str) -> str | None:
         """Run one of `trials` with the variables that a rank or an engine gets. Return its output if it fails."""
-        command = [sys.executable, "-P", "-m", "milepost.cluster.trials", trial]
+        command = [sys.executable, "-P", "-m", "milepost.cluster.trials", trial, *arguments]
         try:
             done = subprocess.run(
                 command,

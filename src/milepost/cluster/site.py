@@ -1,12 +1,13 @@
 """What a cluster is like: the one file that a site edits."""
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ValidationError
 
 from milepost.errors import UserError
 from milepost.recipe.document import Document
@@ -25,6 +26,19 @@ def _as_lines(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _in_gb(value: Any) -> Any:
+    return re.sub(r"(?i)\s*GB?$", "", value) if isinstance(value, str) else value
+
+
+def _below(limit: int) -> AfterValidator:
+    def check(value: float) -> float:
+        if value >= limit:
+            raise ValueError("should be in GB, and looks like MB")
+        return value
+
+    return AfterValidator(check)
+
+
 Text = Annotated[str, BeforeValidator(_as_text)]
 
 
@@ -40,9 +54,9 @@ class Site(Section):
     gpu_type: Text | None = None
     """As in `--gres=gpu:TYPE:8`."""
     gpus_per_node: Count | None = None
-    gpu_memory_gb: Positive | None = None
+    gpu_memory_gb: Annotated[Positive, BeforeValidator(_in_gb), _below(4_000)] | None = None
     """Of one GPU, as its name gives it: 80 for an H100. It replaces a recipe's `cluster.memory_gb`."""
-    host_memory_gb: Positive | None = None
+    host_memory_gb: Annotated[Positive, BeforeValidator(_in_gb), _below(50_000)] | None = None
     """Of one node with GPUs."""
     time_limit_minutes: Count = 1440
     """Of one job. A longer run saves and requeues itself."""
@@ -110,11 +124,12 @@ class Site(Section):
         if not self.setup:
             return command
         # A login shell knows `module`. The lines share it, and one that fails is a mistake that no restart mends.
-        lines = [
-            f"eval {shlex.quote(line)} || {{ echo 'Error: line {number} of setup in the site file failed.' >&2; "
-            f"exit {UserError.exit_status}; }}"
-            for number, line in enumerate(self.setup, 1)
-        ]
+        lines = []
+        for number, line in enumerate(self.setup, 1):
+            fail = f"echo 'Error: line {number} of setup in the site file failed.' >&2; exit {UserError.exit_status}"
+            run = f"eval {shlex.quote(line)}"
+            is_block = "\n" in line.strip()
+            lines += [f'trap "{fail}" ERR', run, "trap - ERR"] if is_block else [f"{run} || {{ {fail}; }}"]
         return ["bash", "--login", "-c", "\n".join([*lines, f"exec {shlex.join(command)}"])]
 
     def cpu_job(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ _CUDNN_PARTS = ("graph", "ops", "cnn", "adv", "engines_precompiled", "engines_ru
 _CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "SGLANG_CACHE_DIR": "sglang",
+    "SGLANG_JIT_CACHE_DIR": "sglang/jit",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     "VLLM_CACHE_ROOT": "vllm",
 }

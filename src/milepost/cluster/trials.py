@@ -17,7 +17,16 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 from milepost.cluster.toolkit import Toolkit, check_cudnn
 
+_VLLM = """
+import torch, vllm._custom_ops as ops
+row = torch.full([1, 64], 3.0, device="cuda")
+ops.rms_norm(found := torch.empty_like(row), row, torch.ones(64, device="cuda"), 1e-6)
+assert (found - 1).abs().max() < 1e-3, "The kernel's result is wrong."
+"""
 _DOUBLE = """
+#include <concepts>
+#include <ranges>
+#include <span>
 __global__ void twice(float* values) { values[threadIdx.x] *= 2; }
 void run(tvm::ffi::TensorView values) { twice<<<1, values.size(0)>>>(static_cast<float*>(values.data_ptr())); }
 """
@@ -61,11 +70,17 @@ def triton_kernel(device: str) -> None:
 
 
 def nvcc_kernel(device: str) -> None:
-    """Compile and run a kernel as SGLang does, with ninja, nvcc and the C++ compiler."""
+    """Compile and run a kernel as SGLang does, with ninja, nvcc and a compiler of C++20."""
     os.environ["TVM_FFI_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
     with tempfile.TemporaryDirectory() as folder:
         build = import_module("tvm_ffi.cpp").load_inline
-        module = build("trial", cuda_sources=_DOUBLE, functions="run", build_directory=folder)
+        module = build(
+            "trial",
+            cuda_sources=_DOUBLE,
+            functions="run",
+            extra_cuda_cflags=["-std=c++20"],
+            build_directory=folder,
+        )
     module.run(values := torch.ones(64, device=device))
     _compare("The kernel's result", values, torch.full([64], 2.0))
 
@@ -83,6 +98,13 @@ def deepep(device: str) -> None:
         import_module(name)
 
 
+def vllm(device: str, python: str) -> None:
+    """Run one of vLLM's compiled kernels, in vLLM's own environment."""
+    environment = os.environ | Toolkit.of(python).variables(os.environ)
+    if subprocess.call([python, "-P", "-c", _VLLM], env=environment):
+        raise SystemExit(1)
+
+
 def _compare(what: str, found: Tensor, expected: Tensor) -> None:
     error = float((found.detach().cpu() - expected.detach()).norm() / expected.detach().norm())
     if not error < 0.03:  # bf16 rounds by about 0.005.
@@ -90,4 +112,4 @@ def _compare(what: str, found: Tensor, expected: Tensor) -> None:
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]("cuda")
+    globals()[sys.argv[1]]("cuda", *sys.argv[2:])

@@ -5,6 +5,7 @@ from math import ceil
 
 from milepost.cluster.site import Site
 from milepost.models import Architecture
+from milepost.plan import engines
 from milepost.plan.memory import GB, Footprint, Parts, cache_bytes, engine_bytes, parks, resident, total
 from milepost.recipe import AnyRecipe, Recipe
 
@@ -47,11 +48,11 @@ def risks(recipe: AnyRecipe, need: Footprint, site: Site) -> Iterator[str]:
     size, have = recipe.cluster.memory_gb, _have(recipe, site)
     if (peak := total(need.trainer) / GB) > size:
         lighter = "lower train.tokens_per_device" if recipe.train.recompute else "set train.recompute"
-        yield f"The trainer may need {peak:.0f} GB, and {have}. If it fails, {lighter}."
+        yield f"The trainer may need {peak:.1f} GB, and {have}. If it fails, {lighter}."
     if not isinstance(recipe, Recipe):
         return
     if (peak := total(need.update) / GB) > size:
-        yield f"A weight update may need {peak:.0f} GB, and {have}. If it fails, lower rollout.bucket_mib."
+        yield f"A weight update may need {peak:.1f} GB, and {have}. If it fails, lower rollout.bucket_mib."
     if not (recipe.rollout.nodes or parks(recipe)) and recipe.rollout.engine != "local":
         both = resident(need.trainer) / GB + size * recipe.rollout.memory_fraction
         if both > size:
@@ -74,25 +75,29 @@ def waste(recipe: Recipe, model: Architecture, need: Footprint) -> Iterator[str]
             "they grow that long, the rest will wait. Raise rollout.memory_fraction, or give the engines more nodes."
         )
     if rollout.engine_devices > cluster.devices:
-        alone = rollout.model_copy(update={"engine_devices": cluster.devices, "attention_dp": 1})
+        sizes = {"engine_devices": cluster.devices, "attention_dp": 1, "ep": min(rollout.ep, cluster.devices)}
+        changes = {key: size for key, size in sizes.items() if getattr(rollout, key) != size}
+        alone = rollout.model_copy(update=changes)
         smaller = recipe.model_copy(update={"rollout": alone})
         weights = engine_bytes(smaller, model, rollout.max_tokens, fp8=rollout.fp8 and not recipe.eval)
-        if cache_bytes(smaller, weights) >= weights["weights"] / 2:
+        refused = [*engines.rollout_problems(smaller), *engines.serving_problems(smaller, model)]
+        if not refused and cache_bytes(smaller, weights) >= weights["weights"] / 2:
+            settings = " ".join(f"rollout.{key}={size}" for key, size in changes.items())
             yield (
                 f"An engine spans {rollout.engine_devices // cluster.devices} nodes, so every token crosses the "
-                f"network. With rollout.engine_devices={cluster.devices} it fits one, with "
+                f"network. With {settings} it fits one, with "
                 f"{cache_bytes(smaller, weights) / GB:.0f} GB a device for its cache."
             )
 
 
 def _fullest_engine(recipe: Recipe, model: Architecture, need: Footprint) -> tuple[str, Parts]:
     """An evaluation serves the exported weights, which are not FP8, and may have longer responses."""
-    engines = [("An engine", need.engine)]
+    served = [("An engine", need.engine)]
     for name, protocol in recipe.eval.items():
         parts = engine_bytes(recipe, model, protocol.max_tokens or recipe.rollout.max_tokens, fp8=False)
-        engines.append((f"For eval.{name}, an engine", parts))
+        served.append((f"For eval.{name}, an engine", parts))
     limit = recipe.cluster.memory_gb * GB * recipe.rollout.memory_fraction
-    return engines[0] if total(need.engine) > limit else max(engines, key=lambda item: total(item[1]))
+    return served[0] if total(need.engine) > limit else max(served, key=lambda item: total(item[1]))
 
 
 def _have(recipe: AnyRecipe, site: Site) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from milepost.cluster.placement import Placement
 from milepost.cluster.site import Site
 from milepost.recipe import AnyRecipe, Recipe
 
@@ -11,20 +12,21 @@ type Settings = dict[str, Any]
 """Values by their dotted keys."""
 
 _CAPABILITIES = {
-    "v100|p100": 7.0,
-    "t4": 7.5,
-    "a100|a800|a30": 8.0,
+    "[km][468]0|p4|p40|p100|1080|pascal": 6.0,
+    "v100|volta": 7.0,
+    "t4|2080|turing": 7.5,
+    "a100|a800|a30|ampere": 8.0,
     "a10g?|a16|a40|a[456]000|3090": 8.6,
     "l4|l20|l40s?|4090": 8.9,
-    "g?h200|h100|h800|h20": 9.0,
-    "g?b[123]00": 10.0,
+    "g?h200|h100|h800|h20|hopper": 9.0,
+    "g?b[123]00|blackwell": 10.0,
 }
 
 
 def capability(gpu_type: str | None) -> float | None:
     """Return the compute capability of a GPU from Slurm's name for it, such as `nvidia_a100-sxm4-80gb`."""
     for names, found in _CAPABILITIES.items():
-        if re.search(rf"(?<![0-9])({names})(?![0-9])", (gpu_type or "").lower()):
+        if re.search(rf"(?:^|[^a-z0-9]|nvidia|tesla|[gr]tx)({names})(?![0-9])", (gpu_type or "").lower()):
             return found
     return None
 
@@ -43,6 +45,8 @@ def obstacles(recipe: AnyRecipe, site: Site) -> Iterator[tuple[str, Settings]]:
             f"cluster.devices is {cluster.devices}, and the site's nodes have {site.gpus_per_node} GPUs.",
             spread,
         )
+    if site.max_nodes and (nodes := Placement.of_training(recipe).nodes) > site.max_nodes:
+        yield f"The job needs {nodes} nodes, and the site's max_nodes allows {site.max_nodes}.", {}
     if (level := capability(site.gpu_type)) is None:
         return
     gpu = f"the site's GPUs are of type {site.gpu_type}"

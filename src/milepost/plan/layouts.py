@@ -1,27 +1,51 @@
 """The search for a layout that fits a site. It changes only how the work is spread, and never its result."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import reduce
+from typing import Self
 
 from milepost.models import Architecture
 from milepost.plan.grids import stage_layers
 from milepost.plan.hardware import Settings
 from milepost.recipe import AnyRecipe, Recipe
 from milepost.recipe.references import with_settings
+from milepost.recipe.sweeps import cells
 
 _MOST_CHANGES = 4
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """An override reaches all cells of a sweep, and cannot change the keys that the sweep sets."""
+
+    keys: Collection[str] = ()
+    cells: Collection[AnyRecipe] = ()
+
+    @classmethod
+    def of(cls, recipe: AnyRecipe, loaded: dict[str, AnyRecipe]) -> Self:
+        keys = {".".join(keys) for cell in cells(recipe.sweep).values() for keys in cell}
+        return cls(keys, loaded.values() if keys else ())
+
+
 def find_layout(
-    recipe: AnyRecipe, model: Architecture | None, needed: Settings, works: Callable[[AnyRecipe], bool]
+    recipe: AnyRecipe,
+    model: Architecture | None,
+    needed: Settings,
+    works: Callable[[AnyRecipe], bool],
+    sweep: Sweep,
 ) -> Settings | None:
     """Return `needed` with as few further changes as make the recipe work, and of those the fewest nodes."""
     level = [needed]
     for _ in range(_MOST_CHANGES + 1):
-        tried = [(settings, _with(recipe, settings)) for settings in level]
+        tried = [
+            (settings, _with(recipe, settings))
+            for settings in level
+            if settings.keys().isdisjoint(sweep.keys)
+        ]
         for settings, changed in sorted(tried, key=lambda item: _nodes(item[1])):
-            if works(changed):
+            if works(changed) and all(works(_with(cell, settings)) for cell in sweep.cells):
                 return settings
         further = (
             s | change for s, changed in tried for change in (_changes(changed, model) if model else ())
@@ -32,6 +56,10 @@ def find_layout(
 
 def as_overrides(settings: Settings) -> str:
     return " ".join(f"{key}={json.dumps(value)}" for key, value in settings.items())
+
+
+def as_flags(overrides: str) -> str:
+    return " ".join(f"--set {override}" for override in overrides.split())
 
 
 def _with(recipe: AnyRecipe, settings: Settings) -> AnyRecipe:

@@ -1,6 +1,6 @@
 """The plan of one recipe."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from milepost.cluster.site import Site
 from milepost.errors import UserError
 from milepost.models import Architecture
 from milepost.plan import advice, engines, fit, grids, hardware, pretraining
-from milepost.plan.layouts import as_overrides, find_layout
+from milepost.plan.layouts import Sweep, as_flags, as_overrides, find_layout
 from milepost.plan.memory import GB as GB
 from milepost.plan.memory import Footprint, footprint
 from milepost.plan.sizes import find_architecture, find_config, misspelt_sizes
@@ -35,18 +35,20 @@ class Plan:
     def placement(self) -> Placement:
         return Placement.of_training(self.recipe)
 
-    def require(self) -> None:
-        problems = self.problems + [f'At this site it works with --config set="{self.remedy}"'] * bool(
-            self.remedy
-        )
-        if len(problems) == 1:
-            raise UserError(problems[0])
-        if problems:
-            count = f"{len(self.problems)} problems" if len(self.problems) > 1 else "a problem"
-            raise UserError("\n- ".join([f"The recipe has {count}:", *problems]))
+    def require(self, spell: Callable[[str], str] = as_flags, cell: str | None = None) -> None:
+        """Raise the problems. `spell` writes the remedy as the user must type it, and `cell` is a sweep's."""
+        if not self.problems:
+            return
+        lines = self.problems + ([f"At this site it works with {spell(self.remedy)}"] if self.remedy else [])
+        if len(lines) == 1 and not cell:
+            raise UserError(lines[0])
+        count = f"{len(self.problems)} problems" if len(self.problems) > 1 else "a problem"
+        raise UserError("\n- ".join([f"{cell or 'The recipe'} has {count}:", *lines]))
 
 
-def make_plan(recipe: AnyRecipe, folder: Path | None = None, site: Site | None = None) -> Plan:
+def make_plan(
+    recipe: AnyRecipe, folder: Path | None = None, site: Site | None = None, sweep: Sweep | None = None
+) -> Plan:
     """Check and size a recipe. `folder` is the downloaded model, and `site` the cluster that it is meant for."""
     cluster = recipe.cluster
     further = recipe.rollout.nodes if isinstance(recipe, Recipe) else 0
@@ -57,7 +59,9 @@ def make_plan(recipe: AnyRecipe, folder: Path | None = None, site: Site | None =
     config = find_config(recipe, folder)
     model = find_architecture(recipe, config)
     plan = (
-        _sized(recipe, model, Site()) if site is None or cluster.device == "cpu" else _at(site, recipe, model)
+        _sized(recipe, model, Site())
+        if site is None or cluster.device == "cpu"
+        else _at(site, recipe, model, sweep or Sweep())
     )
     plan.suggestions = [*advice.suggestions(recipe), *misspelt_sizes(recipe, model), *plan.suggestions]
     if model is None:
@@ -72,7 +76,7 @@ def make_plan(recipe: AnyRecipe, folder: Path | None = None, site: Site | None =
     return plan
 
 
-def _at(site: Site, recipe: AnyRecipe, model: Architecture | None) -> Plan:
+def _at(site: Site, recipe: AnyRecipe, model: Architecture | None, sweep: Sweep) -> Plan:
     """Plan for a site. What does not work there comes with settings that do."""
     if site.gpu_memory_gb:
         recipe = with_settings(recipe, {("cluster", "memory_gb"): site.gpu_memory_gb})
@@ -80,14 +84,20 @@ def _at(site: Site, recipe: AnyRecipe, model: Architecture | None) -> Plan:
     def works(changed: AnyRecipe) -> bool:
         tried = _sized(changed, model, site)
         risky = tried.footprint and any(fit.risks(changed, tried.footprint, site))
-        return not (tried.problems or risky) and tried.placement.nodes <= (site.max_nodes or math.inf)
+        return not (tried.problems or risky)
 
     plan = _sized(recipe, model, site)
     needed = {key: value for _, way in hardware.obstacles(recipe, site) for key, value in way.items()}
     stated = site.gpu_memory_gb or site.host_memory_gb
     if plan.problems and (needed or (stated and plan.footprint)):
-        found = find_layout(recipe, model, needed, works)
-        plan.remedy = as_overrides(found) if found else None
+        if found := find_layout(recipe, model, needed, works, sweep):
+            plan.remedy = as_overrides(found)
+        else:
+            plan.problems[-1] += " No layout near this one works at the site."
+    if site.gpu_type and hardware.capability(site.gpu_type) is None:
+        plan.skipped.append(
+            f"The gpu_type {site.gpu_type} is not one that Milepost knows: bf16, FP8 and DeepEP."
+        )
     return plan
 
 
