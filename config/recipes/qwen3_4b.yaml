@@ -21,7 +21,7 @@ prompt:
 reward: deepscaler
 algorithm: {name: grpo, clip: 0.2, clip_high: 0.28}
 rollout: {engine: sglang, engine_devices: 2, prompts: 32, samples: 8, max_tokens: 8192}
-train: {steps: 3000, lr: 1.0e-6, tokens_per_device: 9216, recompute: true, async_save: true}
+train: {steps: 3000, lr: 1.0e-6, tokens_per_device: 9216, recompute: true}
 parallel: {tp: 2}
 cluster: {nodes: 1, devices: 8, device: cuda}
 eval:

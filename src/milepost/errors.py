@@ -30,6 +30,13 @@ class Interrupted(MilepostError):
     exit_status = 75
 
 
+def changed_since_named(what: object, fault: str = "has changed") -> str:
+    return (
+        f"{what} {fault} since the run was named. Put it back to go on with this run. "
+        "Otherwise the same command begins a new run, from what is there now."
+    )
+
+
 def explained(error: BaseException) -> MilepostError | None:
     """None for a fault of the program. One that may pass, such as a stale NFS handle, is not the user's."""
     if isinstance(error, MilepostError):

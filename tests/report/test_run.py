@@ -54,13 +54,13 @@ def test_a_run_with_no_evaluation_set_still_has_a_page(tmp_path):
     assert "no evaluation set" in run.report.read_text()
 
 
-def test_a_set_without_a_score_leaves_a_page_but_no_scores_file(tmp_path, capsys):
+def test_a_set_without_a_score_leaves_a_page_and_the_earlier_scores(tmp_path, capsys):
     run = make_run(tmp_path / "run", [], [1], f"eval.again.source={tmp_path}/test.json")
     write_report(run.path)
     assert list(json.loads(run.scores.read_text())) == ["say", "again"]
     shutil.rmtree(next(run.path.glob("eval/again-*/step10")))
     assert not any(line.startswith("Scores:") for line in write_report(run.path))
-    assert not run.scores.exists()
+    assert list(json.loads(run.scores.read_text())) == ["say", "again"]
     assert "No score for again" in capsys.readouterr().err
     assert "On say," in run.report.read_text()
     assert "no score on again" in run.report.read_text()
@@ -90,8 +90,7 @@ def test_before_and_after_must_be_graded_alike(tmp_path):
     regrade(next(run.path.glob("eval/*/step10")), "math")
     with pytest.raises(UserError, match="differ in reward"):
         write_report(run.path)
-    assert not run.scores.exists()
-    assert not run.report.exists()
+    assert run.scores.exists()
 
 
 def test_a_bundle_gives_the_same_report_with_nothing_else_at_hand(tmp_path):

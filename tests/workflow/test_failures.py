@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+from unittest.mock import patch
+
 from milepost.chain.failures import explain, slurm_log
 
 KILLED = "slurmstepd-node3: error: Detected 1 oom-kill event(s) in StepId=7.0.\nExiting\n"
@@ -18,3 +21,8 @@ def test_slurms_log_is_read_when_the_step_gave_no_reason(tmp_path, monkeypatch):
     assert explain(own, slurms).startswith("Slurm says: Detected 1 oom-kill")
     own.write_text("Error: The disk is full.\n")
     assert explain(own, slurms) == f"The disk is full.\nIts log is {own}"
+
+
+def test_a_full_disk_explains_an_empty_log(tmp_path):
+    with patch("shutil.disk_usage", return_value=SimpleNamespace(free=0)):
+        assert "is full" in explain(tmp_path / "logs" / "export.log")

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from transformers import AutoModelForCausalLM
 
+from milepost.store import RunFolder
 from milepost.weights.generate import generate_model
 from tests.models.tiny import tiny_config
 from tests.runs import column, tiny_settings, train, untimed
@@ -51,6 +52,7 @@ def test_ctrl_c_leaves_no_process_and_loses_no_checkpoint(project, tmp_path):
     run = project.run("small")
     assert project.left_behind == []
     assert "Interrupted. The same command goes on after step" in project.interrupted
+    assert project.interrupted.splitlines()[-1] == "Interrupted. To go on: snakemake train_small"
     assert "interrupted" in project.status and "Resuming after step" in project.output
     assert untimed(run) == untimed(train(tmp_path / "run", f"train.steps={STEPS}", "rollout.fp8=true"))
 
@@ -62,6 +64,31 @@ def test_the_chain_ends_in_scores_a_report_and_a_model(project):
     assert AutoModelForCausalLM.from_pretrained(run.model).config.num_experts == 8
     assert "finished" in project.call("milepost", "status")
     assert "as they were written" in project.call("milepost", "verify", run.path)
+
+
+def test_term_saves_the_step_and_ends_with_our_lines(project, tmp_path):
+    copy = Project(shutil.copytree(project.path, tmp_path / "copy", symlinks=True))
+    run, longer = copy.run("small"), "set=train.steps=500 train.save_every=500"
+    snakemake = copy.start("snakemake", "train_small", "--config", longer)
+    wait_for(lambda: len(run.read_metrics()) > STEPS or snakemake.poll() is not None)
+    snakemake.terminate()
+    assert snakemake.wait(120) != 0 and STEPS < run.saved_steps()[-1] == len(run.read_metrics()) < 500
+    assert copy.log.read_text().splitlines()[-1].startswith("Interrupted. To go on: snakemake train_small")
+
+
+def test_the_same_command_mends_a_copy_that_has_lost_files(project, tmp_path):
+    """`cp -rL` has made folders of the links, and the site file has a mistake that a local run need not mind."""
+    copy = Project(shutil.copytree(project.path, tmp_path / "copy"))
+    (copy.path / "profiles/slurm/site.yaml").write_text("acount: lab")
+    (copy.path / "config/recipes/odd{name}.yaml").write_text("extends: small")
+    run = RunFolder(copy.path / project.run("small").path.relative_to(project.path))
+    for file in (*run.path.glob("eval/*/step0/responses.jsonl"), *run.export(STEPS).glob("*.safetensors")):
+        file.unlink()
+    output = copy.snakemake("train_small")
+    assert "rule train:" not in output and "odd{name}.yaml has no targets" in output
+    assert run.scores.read_text() == project.run("small").scores.read_text()
+    assert "as they were written" in copy.call("milepost", "verify", run.path)
+    assert "acount" in copy.snakemake("--profile", "slurm", "-n", "train_small", status=2)
 
 
 def test_harmless_acts_do_nothing(project, tmp_path):

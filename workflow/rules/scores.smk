@@ -39,7 +39,7 @@ rule report:
         milepost=MILEPOST,
         folder=subpath(output[0], parent=True),
     shell:
-        "{params.milepost} report {params.folder:q} 2>&1 | tee -i {log:q}"
+        "{params.milepost} report {params.folder:q} 2>&1 >/dev/null | tee -i {log:q}"
 
 
 # The cells of a sweep, side by side.

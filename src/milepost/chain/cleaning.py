@@ -1,17 +1,29 @@
-"""`milepost clean`: the large folders that no result, and no unfinished run, depends on."""
+"""`milepost clean`: the large files that Milepost wrote, can make again, and no run needs."""
 
+import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from milepost.chain.corpora import CorpusFolder
 from milepost.chain.inspection import live_jobs, run_folders
 from milepost.chain.steps import Run
 from milepost.errors import UserError
-from milepost.recipe import Pretraining, load_recipe
-from milepost.recipe.references import references
-from milepost.store import MANIFEST, RunFolder, is_locked, locked
+from milepost.recipe import Pretraining, list_recipes, load_cells
+from milepost.recipe.blends import hash_corpus
+from milepost.recipe.frozen import read_frozen
+from milepost.recipe.references import Reference, references
+from milepost.store import MANIFEST, Manifest, RunFolder, hash_json, is_locked, locked
+from milepost.store.contents import DAMAGED
+from milepost.store.damage import describe, find_damage
+from milepost.store.run import step_of
+from milepost.weights.output import JOURNAL
+
+_SHARED = re.compile(r".+-[0-9a-f]{12}")
+_MAPS = re.compile(r"(train|validation|test)-[0-9a-f]{16}")
+_BOOKKEEPING = (JOURNAL, ".lock", "logs", "settings.json", "expected.json")
 
 
 @dataclass(frozen=True)
@@ -20,100 +32,193 @@ class Spare:
     reason: str
     owner: Path
     """The folder whose lock covers it."""
+    relies_on: tuple[Path, ...] = ()
+    """The manifests of the copies that make it spare."""
+
+    @property
+    def files(self) -> list[Path]:
+        """Return what Milepost wrote there. Manifests come first, so that what is half removed does not look whole."""
+        if _MAPS.fullmatch(self.path.name):
+            return list(self.path.iterdir())
+        manifests = [file for file in (self.path / MANIFEST, *self.path.glob(f"*/{MANIFEST}")) if _read(file)]
+        listed = (file.parent / name for file in manifests for name in Manifest.read(file).outputs)
+        folders = dict.fromkeys([*(file.parent for file in manifests), self.path])
+        notes = (folder / name for folder in folders for name in _BOOKKEEPING)
+        return [path for path in (*manifests, *listed, *notes) if path.exists(follow_symlinks=False)]
 
     @property
     def size(self) -> int:
         """A link frees nothing of what it points at."""
-        return sum(file.lstat().st_size for file in self.path.rglob("*") if not file.is_dir())
+        return sum(file.lstat().st_size for file in self.files if not file.is_dir())
 
 
 def find_spare(results: Path, only: Sequence[Path] = ()) -> tuple[list[Spare], list[str]]:
-    """What can go, of the runs in `only` or else of all; and what stays, with why."""
+    """Return what can go, of the runs in `only` or else of all; and what stays, with why."""
     results, asked = results.resolve(), {path.resolve() for path in only}
     folders = run_folders(results)
-    if strangers := asked - {folder.path for folder in folders}:
+    if strangers := asked - {folder.path.resolve() for folder in folders}:
         raise UserError(
             f"{min(strangers)} is not a run in {results}. Give the results' folder with --results."
         )
     if not folders and not (results / "models").is_dir():
         raise UserError(f"There is no run under {results / 'runs'}.")
-    runs, kept = [], []
-    for folder in folders:
-        try:
-            runs.append(Run.of(load_recipe(folder.recipe), folder, results))
-        except (UserError, OSError) as error:
-            raise UserError(
-                f"What {folder.path} needs cannot be told, so nothing is removed. Mend or remove that run. {error}"
-            ) from None
-    jobs, spare = " ".join(job.comment for job in live_jobs(strict=True)), []
+    runs = [_open(folder, results) for folder in folders]
+    jobs = " ".join(job.comment for job in live_jobs(strict=True))
     busy = {run.folder.path for run in runs if _is_busy(run.folder) or run.folder.path.name in jobs}
     finished = {run.folder.path for run in runs if _is_finished(run)} - busy
-    sources = {path.resolve(): run for run in runs for path in _sources(run, run.folder.path in finished)}
-    for folder in (run.folder for run in runs if not asked or run.folder.path in asked):
-        if folder.path not in finished:
-            kept.append(f"{folder.path} {'is running' if folder.path in busy else 'has not finished'}")
-            continue
-        for path in filter(Path.exists, (*sorted(folder.checkpoints.glob("*")), folder.index_maps)):
-            if path in sources:
-                kept.append(f"{path} is where {sources[path].folder.path} starts from")
-            else:
-                spare.append(Spare(path, "the run has finished, and its model is exported", folder.path))
-    if not asked:
-        spare += _unused(results, runs, finished)
+    needs = _Needs(runs, finished)
+    spare: list[Spare] = []
+    kept: list[str] = []
+    for run in (run for run in runs if not asked or run.folder.path.resolve() in asked):
+        if (path := run.folder.path) not in finished:
+            kept.append(f"{path} {'is running' if path in busy else 'has not finished'}")
+        else:
+            for each in _of_run(run, needs):
+                spare.append(each) if isinstance(each, Spare) else kept.append(each)
+    for each in _shared(results, runs, finished, needs, jobs) if not asked else ():
+        spare.append(each) if isinstance(each, Spare) else kept.append(each)
     return spare, kept
 
 
-def remove(spare: Spare) -> None:
-    """Manifests go first, so that what is half removed does not look whole."""
+def remove(spare: Spare, checked: set[Path] | None = None) -> None:
+    """Remove it, after reading all of the copies that it relies on. `checked` remembers those between calls."""
+    checked = set() if checked is None else checked
     with ExitStack() as locks:
         for folder in (
-            (spare.owner, spare.owner / ".controller") if spare.owner.parents[1].name == "runs" else ()
+            (spare.owner, spare.owner / ".controller") if RunFolder(spare.owner).recipe.exists() else ()
         ):
             locks.enter_context(locked(folder))
-        for manifest in spare.path.rglob(MANIFEST):
-            manifest.unlink()
-        shutil.rmtree(spare.path)
+        for manifest in set(spare.relies_on) - checked:
+            if damage := find_damage(manifest, thorough=True):
+                raise UserError(
+                    f"{spare.path} stays, as {describe(damage)}. Delete that file, and run the target again."
+                )
+            checked.add(manifest)
+        for path in (files := spare.files):
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+        emptied = {folder for file in files for folder in file.parents if folder.is_relative_to(spare.path)}
+        for folder in sorted({spare.path, *emptied}, reverse=True):
+            with suppress(OSError):  # It holds something of the user's.
+                folder.rmdir()
+
+
+class _Needs:
+    """The folders that runs and recipes start from: by where they are, and by their hashes in case they have moved."""
+
+    def __init__(self, runs: list[Run], finished: set[Path]) -> None:
+        self.by: dict[Path | str, str] = {}
+        for name in list_recipes():  # One that has not been started yet has no run.
+            with suppress(UserError, OSError):
+                for recipe in load_cells(name).values():
+                    self._add(list(references(recipe)), f"the recipe {name}")
+        for run in runs:
+            base, who = run.models.base, str(run.folder.path)
+            self._add(list(references(run.recipe)), who)
+            self.by |= {pin.sha256: who for pin in run.recipe.pins.values()}
+            keeps_optimizer = isinstance(run.recipe, Pretraining) and run.recipe.keep_optimizer
+            if base.checkpoint and keeps_optimizer and run.folder.path not in finished:
+                self.by[base.checkpoint.resolve()] = who
+
+    def who(self, folder: Path) -> str | None:
+        made, folder = _read(folder / MANIFEST), folder.resolve()
+        inside = (
+            who for path, who in self.by.items() if isinstance(path, Path) and path.is_relative_to(folder)
+        )
+        return next(inside, None) or (self.by.get(hash_json(made.outputs)) if made else None)
+
+    def _add(self, named: list[Reference], who: str) -> None:
+        self.by |= {Path(each.value).resolve(): who for each in named if each.is_local}
+
+
+def _open(folder: RunFolder, results: Path) -> Run:
+    try:
+        return Run.of(read_frozen(folder), folder, results)
+    except (UserError, OSError) as error:
+        raise UserError(
+            f"What {folder.path} needs cannot be told, so nothing is removed. Mend or remove that run. {error}"
+        ) from None
+
+
+def _read(manifest: Path) -> Manifest | None:
+    try:
+        return Manifest.read(manifest) if not manifest.parent.is_symlink() else None
+    except (UserError, OSError):
+        return None
 
 
 def _is_busy(run: RunFolder) -> bool:
-    return is_locked(run.path) or is_locked(run.path / ".controller")
+    steps = (*run.path.glob("eval/*/step*"), *run.path.glob("models/*"))
+    return any(map(is_locked, (run.path, run.path / ".controller", *steps)))
+
+
+def _ends(run: Run) -> set[int]:
+    """A run whose `steps` were set back has the only copy of later weights in its newest checkpoint."""
+    return {run.recipe.train.steps, max([run.recipe.train.steps, *run.folder.saved_steps()])}
 
 
 def _is_finished(run: Run) -> bool:
-    """One that was stopped early is meant to go on. So is one whose `steps` were set back, behind its newest
-    checkpoint, which is then the only copy of those weights.
-    """
-    folder, steps = run.folder, run.recipe.train.steps
-    ends = {steps, max([steps, *folder.saved_steps()])}
-    return all(folder.trained(step).exists() and step in folder.exported_steps() for step in ends)
+    """One that was stopped early is meant to go on."""
+    return all(
+        run.folder.trained(step).exists() and step in run.folder.exported_steps() for step in _ends(run)
+    )
 
 
-def _sources(run: Run, finished: bool) -> Iterator[Path]:
-    """The checkpoints of other runs that a run needs. A recipe that names one cannot be read without it."""
-    base = run.models.base
-    if run.recipe.branch:
-        yield Path(run.recipe.branch)
-    keeps_optimizer = isinstance(run.recipe, Pretraining) and run.recipe.keep_optimizer
-    if base.checkpoint and (not base.chained or (keeps_optimizer and not finished)):
-        yield base.checkpoint
+def _of_run(run: Run, needs: _Needs) -> Iterator[Spare | str]:
+    folder, exports = run.folder, tuple(run.folder.export(step) / MANIFEST for step in sorted(_ends(run)))
+    if damage := {path: fault for manifest in exports for path, fault in find_damage(manifest).items()}:
+        yield f"{folder.path} has no whole model: {describe(damage)}"
+        return
+    reason = "the run has finished, and its model is exported"
+    for path in sorted(folder.checkpoints.glob("*")):
+        step, made = step_of(Path(path.name.removeprefix(DAMAGED))), _read(path / MANIFEST)
+        if (
+            step is None
+            or made is None
+            or made.step != "checkpoint"
+            or made.details.get("step", step) != step
+        ):
+            yield f"{path} is not a checkpoint as Milepost wrote it"
+        elif who := needs.who(path):
+            yield f"{path} is where {who} starts from"
+        else:
+            yield Spare(path, reason, folder.path, exports)
+    maps = sorted(folder.index_maps.glob("*"))
+    yield from (Spare(path, reason, folder.path) for path in maps if _MAPS.fullmatch(path.name))
 
 
-def _unused(results: Path, runs: list[Run], finished: set[Path]) -> Iterator[Spare]:
-    """Shared folders. Snakemake makes them again when they are wanted."""
+def _shared(
+    results: Path, runs: list[Run], finished: set[Path], needs: _Needs, jobs: str
+) -> Iterator[Spare | str]:
     users: dict[Path, list[Run]] = {}
     for run in runs:
-        for path in (shared.path for shared in (run.models.base, run.models.published_fp8) if shared):
-            users.setdefault(path, []).append(run)
-        if run.corpus:
-            users.setdefault(run.corpus.path, []).append(run)
-    named = [Path(reference.value) for run in runs for reference in references(run.recipe)]
+        for shared in run.shared:
+            users.setdefault(shared, []).append(run)
     for folder in sorted((*results.glob("models/*"), *results.glob("corpora/*"))):
-        if any(map(is_locked, (folder, *folder.glob("*")))) or any(
-            path.is_relative_to(folder) for path in named
-        ):
+        if folder.is_symlink() or not _SHARED.fullmatch(folder.name):
+            yield f"{folder} is not Milepost's"
+        elif folder.name in jobs or any(map(is_locked, (folder, *folder.glob("*")))) or needs.who(folder):
             continue
-        if folder not in users:
-            yield Spare(folder, "no run uses it", folder)
+        elif folder not in users:
+            remade = _can_be_made_again(folder)
+            yield Spare(folder, "no run uses it", folder) if remade else f"{folder} may not be made again"
         elif all(run.folder.path in finished for run in users[folder]):
-            for copy in filter(Path.exists, (folder / "fp8", folder / "torch_dist")):
-                yield Spare(copy, "all of this model's runs have finished", folder)
+            copies = [copy for copy in (folder / "fp8", folder / "torch_dist") if _read(copy / MANIFEST)]
+            if copies and (damage := find_damage(hf := folder / "hf" / MANIFEST)):
+                yield f"{folder} has the only whole copies of its model: {describe(damage)}"
+            else:
+                yield from (
+                    Spare(copy, "all of this model's runs have finished", folder, (hf,)) for copy in copies
+                )
+
+
+def _can_be_made_again(folder: Path) -> bool:
+    if folder.parent.name == "corpora":
+        with suppress(UserError, OSError, ValueError):
+            source = Path(CorpusFolder.read(folder).corpus.source)
+            return hash_corpus(source) == Manifest.read(folder / MANIFEST).inputs["source"]
+        return False
+    if (made := _read(hf := folder / "hf" / MANIFEST)) is None or made.step not in ("generate", "download"):
+        return False
+    if made.step == "generate" or made.settings["revision"]:
+        return True
+    return not find_damage(hf) and all(file.is_symlink() for file in hf.parent.glob("*.safetensors"))

@@ -1,8 +1,9 @@
 """A run's corpus: where its tokens live, which all runs share, and the step that fits them to the run."""
 
+import json
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -11,9 +12,10 @@ from milepost.console import say, warn
 from milepost.errors import UserError
 from milepost.models import Architecture
 from milepost.recipe import Pretraining
-from milepost.recipe.blends import hash_corpus, read_parts
-from milepost.recipe.identity import ID_LENGTH
-from milepost.recipe.pretraining import MOCK, Corpus
+from milepost.recipe.blends import read_parts
+from milepost.recipe.identity import ID_LENGTH, fingerprint, require_pinned
+from milepost.recipe.pretraining import BYTES, MOCK, Corpus
+from milepost.recipe.references import Reference, references
 from milepost.store import MANIFEST, Manifest, RunFolder, hash_json, write_atomically
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ _MANY_EPOCHS = 4
 _MANY_STRAYS = 0.005
 """Line ends are over 1% of a FASTA file, and ambiguity codes far less of an assembly."""
 _SETTINGS = "settings.json"
+_EXPECT = "expected.json"
 
 
 @dataclass(frozen=True)
@@ -31,28 +34,40 @@ class CorpusFolder:
     """With the model's folder as its tokenizer, if it needs one and names none."""
     path: Path
     needs: list[Path]
+    expect: dict[str, str] = field(default_factory=dict)
+    """The hashes that its source and its tokenizer must have."""
 
     @classmethod
     def of(cls, recipe: Pretraining, models: Models, results: Path) -> Self | None:
-        corpus, source, needs = recipe.corpus, Path(recipe.corpus.source), []
+        corpus, source, needs = recipe.corpus, Path(recipe.corpus.source), list[Path]()
         if corpus.source == MOCK:
             return None
-        key = [hash_corpus(source), corpus.column, corpus.split]
-        if not all(part.indexed for part in read_parts(source)):
-            key.append(tokenizer_key(recipe) or models.base.path.name)
-            if corpus.tokenizer is None:
-                corpus, needs = (
-                    corpus.model_copy(update={"tokenizer": str(models.base.hf)}),
-                    [models.base.hf / MANIFEST],
-                )
-        name = re.sub(r"[^\w.-]", "_", source.name)
-        return cls(corpus, results / "corpora" / f"{name}-{hash_json(key)[:ID_LENGTH]}", needs)
+        digest = fingerprint(recipe, Reference(("corpus", "source"), "corpus", corpus.source))
+        key, name = [digest, corpus.column, corpus.split], re.sub(r"[^\w.-]", "_", source.name)
+        of_tokens, of_text = (
+            results / "corpora" / f"{name}-{hash_json(each)[:ID_LENGTH]}"
+            for each in (key, [*key, tokenizer_key(recipe) or models.base.path.name])
+        )
+        # A folder that is there tells which kind the corpus is, also when its source has gone.
+        if of_tokens.exists() or (not of_text.exists() and all(part.indexed for part in read_parts(source))):
+            return cls(corpus, of_tokens, needs, {"source": digest})
+        expect = {"source": digest}
+        if corpus.tokenizer is None:
+            corpus, needs = (
+                corpus.model_copy(update={"tokenizer": str(models.base.hf)}),
+                [models.base.hf / MANIFEST],
+            )
+        elif corpus.tokenizer != BYTES:
+            expect["tokenizer"] = str(tokenizer_key(recipe))
+        return cls(corpus, of_text, needs, expect)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls(Corpus.model_validate_json((path / _SETTINGS).read_bytes()), path, [])
+        expect = json.loads((path / _EXPECT).read_bytes()) if (path / _EXPECT).exists() else {}
+        return cls(Corpus.model_validate_json((path / _SETTINGS).read_bytes()), path, [], expect)
 
     def freeze(self) -> None:
+        write_atomically(self.path / _EXPECT, json.dumps(self.expect))
         write_atomically(self.path / _SETTINGS, self.corpus.model_dump_json())
 
     def command(self) -> list[str]:
@@ -60,13 +75,15 @@ class CorpusFolder:
         corpus = self.corpus
         options = [f"--column={corpus.column}", f"--split={','.join(map(repr, corpus.split))}"]
         options += [f"--tokenizer={corpus.tokenizer}"] if corpus.tokenizer else []
-        return ["tokenize", corpus.source, str(self.path), *options]
+        return ["tokenize", corpus.source, str(self.path), *options, f"--expect={json.dumps(self.expect)}"]
 
 
 def index_corpus(recipe: Pretraining, run: RunFolder, hf: Path, tokenized: Path | None) -> None:
     """Check the tokens against the model, and make the index maps while no GPU waits for them."""
     from milepost.pretrain.batches import Batches
 
+    for reference in (each for each in references(recipe) if each.kind == "tokenizer"):
+        require_pinned(recipe, reference)
     size = _check_tokenizer(recipe, hf)
     inputs = _check_tokens(recipe, run, hf, tokenized, size) if tokenized else {}
     batches, splits = Batches(recipe, run, hf, tokenized), {}

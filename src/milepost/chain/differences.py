@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from milepost.console import warn
 from milepost.errors import UserError
 from milepost.recipe.dotted import dotted
+from milepost.recipe.frozen import read_frozen
 from milepost.store import Manifest, RunFolder
 
 
@@ -17,13 +16,13 @@ def differences(runs: list[RunFolder]) -> list[dict[str, Any]]:
     for run in runs:
         try:
             record = Manifest.read(run.record)
+            # A record leaves out defaults and paths, so the values come from the frozen recipe.
+            table = dotted(read_frozen(run).model_dump(mode="json"))
         except UserError as error:
             warn(str(error))
             continue
-        # A record leaves out defaults and paths, so the values come from the frozen recipe.
-        table = dotted(yaml.safe_load(run.recipe.read_bytes()))
         for key, digest in record.inputs.items():
-            table[key] = f"{Path(table[key]).name}@{digest[:8]}"
+            table[key] = f"{Path(table.get(key) or '').name}@{digest[:8]}"
         tables[run.path] = table
         counted.update(dotted(record.settings), record.inputs)
     varying = [key for key in sorted(counted) if len({repr(table.get(key)) for table in tables.values()}) > 1]

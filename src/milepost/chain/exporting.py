@@ -1,13 +1,41 @@
 """The `export` step of a run."""
 
-from milepost.recipe import load_recipe
-from milepost.store import MANIFEST, RunFolder, link
+from pathlib import Path
+
+from milepost.chain.mending import take_back
+from milepost.errors import MilepostError, UserError, changed_since_named
+from milepost.recipe.frozen import read_frozen
+from milepost.store import MANIFEST, Manifest, RunFolder, hash_json, link
+from milepost.store.damage import describe, find_damage, set_aside
 from milepost.weights.export import export
 
 
 def export_step(run: RunFolder, step: int) -> None:
-    """From the step's snapshot or checkpoint. The export of the recipe's last step is also `model`."""
+    """Export a step's snapshot or checkpoint. The export of the recipe's last step is also `model`."""
     if not (run.export(step) / MANIFEST).exists():
-        export(run.snapshot(step) if step in run.snapshot_steps() else run.checkpoint(step), run.export(step))
-    if step == load_recipe(run.recipe).train.last_step:
+        places = [each for each in (run.snapshot(step), run.checkpoint(step)) if (each / MANIFEST).exists()]
+        source = next(
+            (each for each in places if not find_damage(each / MANIFEST)), (*places, run.checkpoint(step))[0]
+        )
+        try:
+            export_checked(source, run.export(step))
+        except MilepostError:
+            # Every chunk has a checksum, so all files are read again only to explain a failure.
+            if not places or not (damage := find_damage(source / MANIFEST, thorough=True)):
+                raise
+            set_aside(source)
+            take_back(run, step)
+            raise UserError(
+                f"{describe(damage)}. The same command goes on from the checkpoint before it."
+            ) from None
+    if step == read_frozen(run).train.last_step:
         link(run.model, run.export(step))
+
+
+def export_checked(checkpoint: Path, folder: Path, expect: str | None = None) -> None:
+    """Export one of training's checkpoints, if it is as it was written. `expect` is its hash in a recipe."""
+    if damage := find_damage(checkpoint / MANIFEST):
+        raise UserError(f"{checkpoint} is not a whole checkpoint: {describe(damage)}.")
+    if expect and hash_json(Manifest.read(checkpoint / MANIFEST).outputs) != expect:
+        raise UserError(changed_since_named(checkpoint))
+    export(checkpoint, folder)

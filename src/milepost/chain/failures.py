@@ -1,11 +1,13 @@
 """Why a step failed, read from the end of its log."""
 
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 _TAIL_BYTES = 1 << 16
 _LONGEST = 2000
+_FULL_BYTES = 1 << 20
 
 
 def explain(log: Path, slurms: Path | None = None) -> str:
@@ -14,6 +16,8 @@ def explain(log: Path, slurms: Path | None = None) -> str:
         return f"{cause}\nIts log is {log}"
     if slurms and (kills := re.findall(r"^slurmstepd\S*: error: (.*)", _tail(slurms), re.MULTILINE)):
         return f"Slurm says: {kills[-1]}\nIts logs are {log} and {slurms}"
+    if shutil.disk_usage(next(filter(Path.is_dir, log.parents))).free < _FULL_BYTES:
+        return f"The disk of {log.parent} is full, so not even its log was written. `milepost clean` shows what can go."
     logs = f"logs are {log} and {slurms}" if slurms else f"log is {log}"
     telling = slurms if slurms and not _tail(log).strip() else log
     return f"It gave no reason, so it may have been killed. {last_words(telling)}\nIts {logs}"

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from milepost.errors import UserError
+from milepost.errors import UserError, changed_since_named
 from milepost.recipe import AnyRecipe, Pretraining, Recipe
-from milepost.recipe.identity import ID_LENGTH, fingerprint
+from milepost.recipe.identity import ID_LENGTH, fingerprint, hash_tokenizer_files
 from milepost.recipe.references import Reference, references, setting
 from milepost.store import MANIFEST, Manifest, RunFolder, hash_file, hash_json, write_atomically, write_json
+from milepost.store.contents import DAMAGED
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Scratch:
 
     seed: int
     tokenizer: str | None
+    sha256: str | None = None
+    """What the tokenizer's files must hold."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,16 @@ class ModelFolder:
     """The checkpoint that has these weights: `source` itself, or the one that it was exported from."""
     chained: bool = False
     """Whether `source` is another run's export, which may not be there yet."""
+    sha256: str | None = None
+    """What a local `source` must hold."""
 
     @classmethod
     def of(cls, recipe: AnyRecipe, reference: Reference, results: Path) -> Self:
         source, revision = reference.value, setting(recipe, reference.revision_keys)
         key, scratch, checkpoint = fingerprint(recipe, reference), None, None
         if reference.is_generated and isinstance(recipe, Pretraining):
-            scratch = Scratch(recipe.seed, recipe.corpus.tokenizer)
+            pin = recipe.pins.get("corpus.tokenizer")
+            scratch = Scratch(recipe.seed, recipe.corpus.tokenizer, pin.sha256 if pin else None)
             key = hash_json([key, recipe.seed, tokenizer_key(recipe)])
         name = re.sub(r"[^\w.-]", "_", reference.result_of or Path(source).name)
         if reference.result_of:
@@ -53,7 +59,12 @@ class ModelFolder:
             checkpoint = Path(source)
         sizes = recipe.model.sizes if reference.is_generated else None
         path = results / "models" / f"{name}-{key[:ID_LENGTH]}"
-        return cls(source, revision, path, sizes, scratch, checkpoint, bool(reference.result_of))
+        expected = key if reference.is_local else None
+        return cls(source, revision, path, sizes, scratch, checkpoint, bool(reference.result_of), expected)
+
+    @property
+    def on_hub(self) -> bool:
+        return not (self.sizes or self.chained or self.sha256)
 
     def needs(self) -> list[Path]:
         return [Path(self.source) / MANIFEST] if self.chained else []
@@ -63,9 +74,10 @@ class ModelFolder:
         if self.sizes:
             scratch = [f"--scratch={json.dumps(vars(self.scratch))}"] if self.scratch else []
             return ["generate", json.dumps(self.sizes), str(self.hf), *scratch]
+        expect = [f"--expect={self.sha256}"] if self.sha256 else []
         if self.checkpoint and not self.chained:
-            return ["export", self.source, str(self.hf)]
-        return ["download", self.source, str(self.hf), f"--revision={self.revision}"]
+            return ["export-checked", self.source, str(self.hf), *expect]
+        return ["download", self.source, str(self.hf), f"--revision={self.revision}", *expect]
 
     @property
     def hf(self) -> Path:
@@ -118,6 +130,8 @@ def generate(sizes: dict[str, Any], folder: Path, scratch: Scratch | None = None
     else:
         settings["seed"] = scratch.seed
         tokenizer = load_tokenizer(scratch.tokenizer) if scratch.tokenizer else None
+        if scratch.sha256 and hash_tokenizer_files(Path(str(scratch.tokenizer))) != scratch.sha256:
+            raise UserError(changed_since_named(scratch.tokenizer))
         generate_model(sizes, folder, scratch.seed, pretraining=True)
         if tokenizer:
             write_json(folder / "generation_config.json", {"eos_token_id": tokenizer.end})
@@ -126,6 +140,6 @@ def generate(sizes: dict[str, Any], folder: Path, scratch: Scratch | None = None
     outputs = {
         path.name: hash_file(path)
         for path in sorted(folder.iterdir())
-        if path.name != MANIFEST and path.is_file()
+        if path.name != MANIFEST and path.is_file() and not path.name.startswith(DAMAGED)
     }
     Manifest(step="generate", settings=settings, outputs=outputs).write(folder / MANIFEST)

@@ -6,6 +6,7 @@ run by its frozen recipe, and never by the file that its user may be editing.
 
 import functools
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -13,22 +14,24 @@ from pathlib import Path
 from typing import Any
 
 from milepost.chain import slurm_plugins
+from milepost.chain.closing import Closing
 from milepost.chain.corpora import CorpusFolder
 from milepost.chain.epochs import is_uncounted, with_steps
-from milepost.chain.failures import explain, slurm_log
 from milepost.chain.folders import ModelFolder
 from milepost.chain.freeze import freeze
 from milepost.chain.jobs import RESOURCES, Jobs
 from milepost.chain.opening import REHEARSAL, OpenRuns
 from milepost.chain.steps import Run
 from milepost.cluster.placement import Placement
-from milepost.console import console
+from milepost.console import console, warn
 from milepost.errors import MilepostError, UserError
 from milepost.recipe import AnyRecipe, Recipe, list_recipes, load_recipe
+from milepost.recipe.frozen import read_frozen
 from milepost.rollout.vllm.requirements import find_python
 from milepost.store import MANIFEST, RunFolder, hash_json
 
 _CONFIG = ("recipes", "results", "set", "site", "hostfile")
+_BRACES = re.compile("[{}]")
 
 
 def reported[**P, T](function: Callable[P, T]) -> Callable[P, T]:
@@ -58,14 +61,22 @@ class Graph(OpenRuns):
         if missing := [folder for folder in folders if not folder.is_dir()]:
             raise UserError(f"--config recipes={missing[0]}: there is no such folder.")
         results = Path(str(config.get("results") or "results"))
+        if _BRACES.search(str(results)):
+            raise UserError(
+                f"--config results={results}: Snakemake reads braces as wildcards. Use another name."
+            )
         overrides = _listed(config.get("set"), split=True)
         super().__init__(workflow, Jobs(config, workflow), results, folders, overrides)
         self.checkpoints = checkpoints
         slurm_plugins.install()
+        self.closing = Closing(workflow, self.jobs)
         self.scored: dict[Path, list[int]] = {}
 
     def recipe_names(self) -> list[str]:
-        return list(list_recipes(self.folders))
+        recipes = list_recipes(self.folders)
+        for name in filter(_BRACES.search, recipes) if self.workflow.is_main_process else ():
+            warn(f"{recipes[name]} has no targets, as Snakemake reads braces as wildcards. Rename it.")
+        return [name for name in recipes if not _BRACES.search(name)]
 
     @reported
     def target(self, kind: str, name: str) -> list[str]:
@@ -93,6 +104,8 @@ class Graph(OpenRuns):
                 files.append(run.models.base.fp8 / MANIFEST)
         if kind in ("train", "rehearse") and len(runs) > 1:
             files.append(self.comparison(name + REHEARSAL * (kind == "rehearse")))
+        if self.writes:
+            self.closing.expect(kind, name, runs, files)
         return list(map(str, files))
 
     def result(self, name: str, file: str) -> Callable[[Any], list[str]]:
@@ -127,7 +140,7 @@ class Graph(OpenRuns):
     def run(self, wildcards: Any) -> Run:
         path = self.results / "runs" / wildcards.recipe / wildcards.id
         if path not in self.runs:
-            self._add(load_recipe(RunFolder(path).recipe), RunFolder(path))
+            self._add(read_frozen(RunFolder(path)), RunFolder(path))
         return self.runs[path]
 
     def model(self, wildcards: Any) -> ModelFolder:
@@ -165,18 +178,7 @@ class Graph(OpenRuns):
         return list(map(str, [*run.before_report(self.scored.get(run.folder.path, ())), *frozen]))
 
     def explain_failures(self) -> None:
-        """A Slurm job's output never reaches the console, and a local one's is lost among Snakemake's."""
-        for job in self.workflow.scheduler.failed if self.workflow.is_main_process else ():
-            if ending := slurm_plugins.endings.get(job):
-                console.print(
-                    f"\n{job.name} stopped: {ending}. The same command goes on from there.", style="red"
-                )
-                continue
-            for log in map(Path, job.log):
-                slurms = (
-                    slurm_log(job.name, job.wildcards) if self.jobs.submits and not job.is_local else None
-                )
-                console.print(f"\n{job.name} failed. {explain(log, slurms)}", style="red")
+        """Do nothing. A workflow may call this in `onerror`, and `Closing` explains failures after that."""
 
     def _count_steps(self, run: Run) -> Run:
         """With `train.epochs`, Snakemake first prepares the problems, and then asks for the target again."""
@@ -184,8 +186,7 @@ class Graph(OpenRuns):
             return run
         if is_uncounted(run.recipe, run.folder):
             self.checkpoints.count_steps.get(recipe=run.folder.path.parent.name, id=run.folder.path.name)
-        freeze(recipe := with_steps(run.recipe, run.folder), run.folder)
-        return self._add(recipe, run.folder)
+        return self._add(freeze(with_steps(run.recipe, run.folder), run.folder), run.folder)
 
 
 def _uses_fp8(recipe: AnyRecipe) -> bool:

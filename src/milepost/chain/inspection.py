@@ -1,23 +1,19 @@
-"""Looking at runs: where each one stands, and whether its files are still what its manifests say."""
+"""`milepost status`: where each run stands."""
 
-import json
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from milepost.chain.differences import differences
 from milepost.chain.failures import read_cause
-from milepost.chain.steps import Run
+from milepost.chain.verifying import verify as verify
 from milepost.cluster import slurm
 from milepost.console import warn
 from milepost.errors import MilepostError, UserError
-from milepost.recipe import load_recipe, run_record
-from milepost.store import MANIFEST, Manifest, RunFolder, hash_file, is_locked
+from milepost.recipe.frozen import read_frozen
+from milepost.store import MANIFEST, RunFolder, is_locked
+from milepost.store.damage import describe, find_damage
 
 _STEPS = ("plan-", "prepare", "index-corpus", "export-", "evaluate-", "report")
 
@@ -41,13 +37,18 @@ def statuses(results: Path) -> list[Status]:
     for _, group in groupby(run_folders(results), key=lambda run: run.path.parent):
         runs = list(group)
         for run, settings in zip(runs, differences(runs), strict=True):
-            found.append(_status(run, [job for job in jobs if run.path.name in job.comment], settings))
+            try:
+                found.append(_status(run, [job for job in jobs if run.path.name in job.comment], settings))
+            except (UserError, OSError) as error:
+                found.append(Status(_name(run), "damaged", 0, 0, None, None, str(error)))
     return found
 
 
 def run_folders(results: Path) -> list[RunFolder]:
-    records = sorted(results.glob("runs/*/*/run.json"))
-    return [RunFolder(record.parent) for record in records if not record.parent.is_symlink()]
+    folders = {
+        file.parent for name in ("run.json", "recipe.yaml") for file in results.glob(f"runs/*/*/{name}")
+    }
+    return [RunFolder(folder) for folder in sorted(folders) if not folder.name.startswith("latest")]
 
 
 def live_jobs(*, strict: bool) -> list[slurm.Job]:
@@ -62,11 +63,14 @@ def live_jobs(*, strict: bool) -> list[slurm.Job]:
 
 
 def _status(run: RunFolder, jobs: list[slurm.Job], settings: dict[str, Any]) -> Status:
-    train, rows = yaml.safe_load(run.recipe.read_bytes())["train"], run.read_metrics()
-    steps = min(train["steps"], train.get("stop_at") or train["steps"])
-    progress = json.loads(run.progress.read_bytes()) if run.progress.exists() else {}
-    failure = None
-    if (run.path / "scores" / f"step{steps}.json").exists() and run.report.exists():
+    steps, rows, progress = read_frozen(run).train.last_step, run.read_metrics(), run.read_progress()
+    model, failure = run.export(steps) / MANIFEST, None
+    if model.exists() and (damage := find_damage(model, read=False)):
+        stage, failure = (
+            "damaged",
+            f"{describe(damage)}. The command that began the run makes it again if it can.",
+        )
+    elif (run.path / "scores" / f"step{steps}.json").exists() and run.report.exists():
         stage = "finished"
     elif (run.export(steps) / MANIFEST).exists():
         stage = "exported"
@@ -85,7 +89,7 @@ def _status(run: RunFolder, jobs: list[slurm.Job], settings: dict[str, Any]) -> 
     last = rows[-1] if rows else {}
     job = ", ".join(f"{job.id} ({job.state.lower()})" for job in jobs) or None
     return Status(
-        f"{run.path.parent.name}/{run.path.name}",
+        _name(run),
         stage,
         last.get("step", 0),
         steps,
@@ -97,44 +101,13 @@ def _status(run: RunFolder, jobs: list[slurm.Job], settings: dict[str, Any]) -> 
     )
 
 
+def _name(run: RunFolder) -> str:
+    return f"{run.path.parent.name}/{run.path.name}"
+
+
 def _failed_step(run: RunFolder) -> str | None:
     """Of the steps besides training. Snakemake removes such a step's log when it starts it again."""
     for log in sorted(run.logs.glob("*.log"), key=lambda log: -log.stat().st_mtime):
         if log.name.startswith(_STEPS) and (cause := read_cause(log)):
             return f"{log.stem}: {cause}" if log.stat().st_mtime >= run.recipe.stat().st_mtime else None
     return None
-
-
-def verify(run: RunFolder) -> tuple[int, list[str]]:
-    """How many files were checked, and what is wrong."""
-    record, faults = Manifest.read(run.record), []
-    manifests = [*run.path.rglob(MANIFEST), *run.path.rglob(f"*.{MANIFEST}")]
-    manifests = [path for path in manifests if not any(part.startswith("damaged-") for part in path.parts)]
-    try:
-        recipe = load_recipe(run.recipe)
-        now = run_record(recipe)
-        faults += [
-            f"the content of {key} has changed"
-            for key in record.inputs
-            if now.inputs.get(key) != record.inputs[key]
-        ]
-        if now.settings != record.settings:
-            faults.append(f"{run.recipe} no longer has the settings in {run.record}")
-        if len(parents := run.path.resolve().parents) > 2:
-            shared = Run.of(recipe, run, parents[2])
-            manifests += shared.models.base.path.glob(f"*/{MANIFEST}")
-            manifests += shared.corpus.path.glob(MANIFEST) if shared.corpus else ()
-    except UserError as error:
-        faults.append(str(error))
-    files = dict(_listed_files(manifests))
-    with ThreadPoolExecutor(8) as pool:
-        for path, found in zip(files, pool.map(lambda p: p.is_file() and hash_file(p), files), strict=True):
-            if found != files[path]:
-                faults.append(f"{path} has changed" if found else f"{path} is missing")
-    return len(files), faults
-
-
-def _listed_files(manifests: list[Path]) -> Iterator[tuple[Path, str]]:
-    for manifest in manifests:
-        for name, value in Manifest.read(manifest).outputs.items():
-            yield manifest.parent / name, value

@@ -26,7 +26,13 @@ class Jobs:
         self.workflow = workflow
         self.site_file = Path(config["site"]) if config.get("site") else SITE if SITE.exists() else None
         self.hostfile = Path(config["hostfile"]) if config.get("hostfile") else None
-        self.site = Site.read(self.site_file)
+        self.site, self.site_fault = Site(), None
+        try:
+            self.site = Site.read(self.site_file)
+        except UserError as error:
+            if config.get("site") or self.hostfile:
+                raise
+            self.site_fault = error  # A run on this machine does not need the file.
         # Read now: the Slurm plugin deletes it when it starts.
         self.job = os.environ.get("SLURM_JOB_ID")
 
@@ -57,6 +63,8 @@ class Jobs:
 
     def site_for(self, recipe: Training) -> Site | None:
         """Return the site, if the recipe will run on its accelerators."""
+        if self.site_fault and (self.submits or self.job):
+            raise self.site_fault
         return (
             self.site if self.has_gpus(recipe) or (self.hostfile and recipe.cluster.device != "cpu") else None
         )

@@ -10,7 +10,8 @@ from milepost.chain.epochs import with_steps
 from milepost.chain.folders import ModelFolder
 from milepost.chain.freeze import freeze
 from milepost.chain.jobs import Jobs
-from milepost.chain.pins import pin
+from milepost.chain.mending import mend
+from milepost.chain.pins import pin, with_added_template
 from milepost.chain.rehearsal import shrink
 from milepost.chain.steps import Run
 from milepost.console import say, warn
@@ -91,20 +92,21 @@ class OpenRuns:
         """A dry run asks no hub and writes nothing, so its IDs are provisional until the revisions are pinned."""
         earlier = model_reference(recipe).result_of if recipe.model.revision == "main" else None
         recipe = pin(recipe, self.results, ask_hub=self.writes, folders=self.folders)
+        recipe = with_added_template(recipe, self.results)
         folder = RunFolder(self.results / "runs" / name / run_id(recipe))
         run = self._add(with_steps(recipe, folder), folder)
-        if earlier and not run.downloaded.exists():  # The overrides are meant for the target alone.
-            self._open(earlier, self._planned(load_recipe(earlier, (), self.folders), False))
         if self.writes and folder.path not in self.charged:
             self.charged.add(folder.path)
-            shared = [each.path for each in (run.models.base, run.models.published_fp8, run.corpus) if each]
-            take_charge(run.folder, shared, ask_slurm=self.jobs.submits)
-            freeze(run.recipe, run.folder)
+            take_charge(run.folder, run.shared, ask_slurm=self.jobs.submits)
+            run = self._add(freeze(run.recipe, folder), folder)
+            mend(run)
             if run.corpus and not (run.corpus.path / MANIFEST).exists():
                 run.corpus.freeze()
             link(run.folder.path.parent / "latest", run.folder.path)
             if (run.last_model / MANIFEST).exists():
                 link(run.folder.model, run.last_model)
+        if earlier and not run.downloaded.exists():  # The overrides are meant for the target alone.
+            self._open(earlier, self._planned(load_recipe(earlier, (), self.folders), False))
         return run
 
     def _add(self, recipe: AnyRecipe, folder: RunFolder) -> Run:

@@ -39,6 +39,11 @@ class Run:
         return {eval_key(recipe, name): name for name in recipe.eval} if isinstance(recipe, Recipe) else {}
 
     @property
+    def shared(self) -> list[Path]:
+        """The folders that it shares with other runs."""
+        return [each.path for each in (self.models.base, self.models.published_fp8, self.corpus) if each]
+
+    @property
     def checked(self) -> Path:
         return self.folder.path / "plans" / f"{hash_json(self.recipe.model_dump(mode='json'))[:8]}.txt"
 
@@ -57,13 +62,12 @@ class Run:
         folders = dict.fromkeys(
             filter(None, (self.models.base.hf, self.models.engine, self.models.converted))
         )
-        sets = self.eval_names if self.recipe.train.eval_every else {}
         data = manifest_path(self.folder.problems) if isinstance(self.recipe, Recipe) else self.folder.corpus
         needed = [
             *(folder / MANIFEST for folder in folders),
             self.checked,
             data,
-            *map(self.eval_problems, sets),
+            *map(self.eval_problems, self.eval_names),  # Now, while their sources are as they were named.
         ]
         return _unless_made(self.folder.trained(self.recipe.train.last_step), needed)
 
@@ -84,7 +88,9 @@ class Run:
 
     def before_report(self, further_steps: Sequence[int] = ()) -> list[Path]:
         steps = sorted({0, self.recipe.train.last_step, *further_steps})
-        return [self.last_model / MANIFEST, *self.evaluations(steps)]
+        data = manifest_path(self.folder.problems) if isinstance(self.recipe, Recipe) else self.folder.corpus
+        missing = [each for each in (data, *map(self.eval_problems, self.eval_names)) if not each.exists()]
+        return [self.last_model / MANIFEST, *self.evaluations(steps), *missing]
 
     def eval_set(self, key: str) -> EvalSet:
         assert isinstance(self.recipe, Recipe)

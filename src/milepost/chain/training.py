@@ -1,7 +1,5 @@
 """The `train` step. Whatever it needs and does not find, it makes first."""
 
-import signal
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -9,11 +7,14 @@ from pathlib import Path
 
 from milepost.chain.corpora import index_corpus
 from milepost.chain.epochs import is_uncounted, with_steps
-from milepost.chain.exporting import export_step
-from milepost.chain.folders import ModelFolder, generate
-from milepost.chain.freeze import freeze
-from milepost.chain.pins import pin
+from milepost.chain.exporting import export_checked, export_step
+from milepost.chain.folders import ModelFolder, Models, generate
+from milepost.chain.freeze import check_unchanged, freeze
+from milepost.chain.mending import mend
+from milepost.chain.pins import pin, with_added_template
 from milepost.chain.steps import Run
+from milepost.chain.stopping import Stop
+from milepost.chain.trained import mark_trained
 from milepost.cluster.here import here
 from milepost.cluster.placement import Placement
 from milepost.cluster.session import open_nodes
@@ -22,11 +23,12 @@ from milepost.console import say, warn
 from milepost.data.prepare import prepare_evaluation, prepare_training
 from milepost.errors import Interrupted, UserError
 from milepost.plan import make_plan
-from milepost.recipe import AnyRecipe, Pretraining, Recipe
-from milepost.store import MANIFEST, Manifest, RunFolder, hash_file, locked, manifest_path
+from milepost.recipe import AnyRecipe, Pretraining, Recipe, eval_key
+from milepost.recipe.identity import pin_contents
+from milepost.store import MANIFEST, Manifest, RunFolder, locked, manifest_path
+from milepost.store.damage import find_damage
 from milepost.weights.convert import convert
 from milepost.weights.download import download
-from milepost.weights.export import export
 from milepost.weights.quantize import quantize
 
 type Loop = Callable[[Nodes, Callable[[], bool]], int]
@@ -49,35 +51,44 @@ def train(
     results = (results or folder / "inputs").absolute()
     if recipe.sweep:
         raise UserError("The recipe is a sweep. Use its Snakemake target, or train one cell, as RECIPE.CELL.")
-    make_plan(recipe).require()
-    recipe = with_steps(pin(recipe, results), run)
+    recipe = pin_contents(recipe)
+    hf = Models.of(pin(recipe, results, ask_hub=False), results).base.hf
+    make_plan(recipe, None if find_damage(hf / MANIFEST) else hf).require()
+    recipe = pin(recipe, results)
+    if find_damage(run.record) or "prompt.template_file" in Manifest.read(run.record).inputs:
+        recipe = with_added_template(recipe, results)
     with locked(run.path):
-        freeze(recipe, run)
+        recipe = freeze(with_steps(recipe, run), run)
+        check_unchanged(recipe, run)
+        mend(Run.of(recipe, run, results))
         if is_uncounted(recipe, run):
             _make_inputs(Run.of(recipe, run, results))
-            freeze(recipe := with_steps(recipe, run), run)
+            recipe = freeze(with_steps(recipe, run), run)
         if not _reached(run, steps := recipe.train.last_step):
-            if run.exported_steps() and not run.saved_steps():
-                warn(f"{run.path} has no checkpoint left, so its training begins again.")
-            loop = _make_inputs(Run.of(recipe, run, results))
-            stop = _stop_on_signal()
-            try:
-                with _nodes(recipe, run, ray) as nodes:
-                    reached = loop(nodes, stop.is_set)
-            except KeyboardInterrupt:
-                say(f"Interrupted. The same command goes on after step {max(run.saved_steps(), default=0)}.")
-                raise
-            if reached < steps:
-                raise Interrupted(f"Stopped as asked after step {reached} of {steps}, which is saved.")
+            _train_to_the_end(Run.of(recipe, run, results), ray)
+        elif isinstance(recipe, Recipe) and not manifest_path(run.problems).exists():
+            make_model((models := Models.of(recipe, results)).base)
+            prepare_training(recipe, run, models.base.hf)
         if not run.trained(steps).exists():
-            kept = next(
-                f for f in (run.checkpoint(steps), run.snapshot(steps), run.export(steps)) if f.exists()
-            )
-            inputs = {"run": hash_file(run.record), "checkpoint": hash_file(kept / MANIFEST)}
-            Manifest(step="train", settings={"steps": steps}, inputs=inputs).write(run.trained(steps))
+            mark_trained(run, steps, Models.of(recipe, results).base.hf)
         if then_export:
             export_step(run, steps)
             say(f"The model is in {run.model}.")
+
+
+def _train_to_the_end(run: Run, ray: bool) -> None:
+    folder, steps = run.folder, run.recipe.train.last_step
+    if folder.exported_steps() and not folder.saved_steps():
+        warn(f"{folder.path} has no checkpoint left, so its training begins again.")
+    loop, stop = _make_inputs(run), Stop(folder)
+    try:
+        with _nodes(run.recipe, folder, ray) as nodes, stop.gently():
+            reached = loop(nodes, stop)
+    except (KeyboardInterrupt, SystemExit):
+        say(f"Interrupted. The same command goes on after step {max(folder.saved_steps(), default=0)}.")
+        raise
+    if reached < steps:
+        raise Interrupted(f"Stopped as asked after step {reached} of {steps}, which is saved.")
 
 
 def _reached(run: RunFolder, steps: int) -> bool:
@@ -96,8 +107,7 @@ def _reached(run: RunFolder, steps: int) -> bool:
 def _make_inputs(run: Run) -> Loop:
     recipe, models = run.recipe, run.models
     for model in filter(None, (models.base, models.published_fp8)):
-        if not (model.hf / MANIFEST).exists():
-            _make_model(model)
+        make_model(model)
     make_plan(recipe, models.base.hf).require()
     loop = _for_rl(recipe, run) if isinstance(recipe, Recipe) else _for_pretraining(recipe, run)
     if models.converted and not (models.converted / MANIFEST).exists():
@@ -105,7 +115,9 @@ def _make_inputs(run: Run) -> Loop:
     return loop
 
 
-def _make_model(model: ModelFolder) -> None:
+def make_model(model: ModelFolder) -> None:
+    if (model.hf / MANIFEST).exists():
+        return
     if not all(path.exists() for path in model.needs()):
         raise UserError(
             f"The model is another recipe's result, and {model.source} is not there. Use the Snakemake target, "
@@ -114,9 +126,9 @@ def _make_model(model: ModelFolder) -> None:
     if model.sizes:
         generate(model.sizes, model.hf, model.scratch)
     elif model.checkpoint and not model.chained:
-        export(model.checkpoint, model.hf)
+        export_checked(model.checkpoint, model.hf, model.sha256)
     else:
-        download(model.source, model.hf, model.revision)
+        download(model.source, model.hf, model.revision, model.sha256)
 
 
 def _for_rl(recipe: Recipe, run: Run) -> Loop:
@@ -127,7 +139,8 @@ def _for_rl(recipe: Recipe, run: Run) -> Loop:
     if not manifest_path(run.folder.problems).exists():
         prepare_training(recipe, run.folder, hf)
     for name in recipe.eval if recipe.train.eval_every else ():
-        prepare_evaluation(recipe, name, run.folder, hf)
+        if not run.eval_problems(eval_key(recipe, name)).exists():
+            prepare_evaluation(recipe, name, run.folder, hf)
     if not (models.engine / MANIFEST).exists():
         quantize(hf, models.engine)
     return partial(loop.train, recipe, run.folder, Start(hf, models.engine, models.converted))
@@ -140,7 +153,8 @@ def _for_pretraining(recipe: Pretraining, run: Run) -> Loop:
 
     base, tokenized = run.models.base, run.corpus.path if run.corpus else None
     if run.corpus and not (run.corpus.path / MANIFEST).exists():
-        tokenize(run.corpus.corpus, run.corpus.path)
+        run.corpus.freeze()
+        tokenize(run.corpus.corpus, run.corpus.path, run.corpus.expect)
     if not run.folder.corpus.exists():
         index_corpus(recipe, run.folder, base.hf, tokenized)
     start = Start(
@@ -158,11 +172,3 @@ def _nodes(recipe: AnyRecipe, run: RunFolder, ray: bool) -> AbstractContextManag
             f"Without Ray there is one device, and the recipe has {placement.nodes * placement.devices}."
         )
     return here(recipe.cluster.device)
-
-
-def _stop_on_signal() -> threading.Event:
-    """USR1 asks for a save and a stop at the end of the step. Slurm sends it before the time limit."""
-    stop = threading.Event()
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGUSR1, lambda *_: stop.set())
-    return stop

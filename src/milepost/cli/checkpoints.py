@@ -16,11 +16,12 @@ def download(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A hub id, or a local folder.")],
     folder: Folder,
     revision: Annotated[str, typer.Option(help="The branch, tag or commit of a hub model.")] = "main",
+    expect: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Fetch a model into the hub's cache, and link its files from DIR."""
     from milepost.weights.download import download
 
-    download(source, folder, revision)
+    download(source, folder, revision, expect)
 
 
 @commands.command()

@@ -50,8 +50,8 @@ def status(
 
 @commands.command()
 def verify(folder: RunArgument) -> None:
-    """Hash a run's files and inputs again, and compare them with its manifests."""
-    from milepost.chain.inspection import verify
+    """Hash a run's files again, and compare them with its manifests."""
+    from milepost.chain.verifying import verify
     from milepost.store import RunFolder
 
     count, faults = verify(RunFolder(folder))

@@ -1,12 +1,15 @@
 """The commands that make and look after a project's folder."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from milepost.cli.options import Overrides
 from milepost.console import say
+from milepost.errors import MilepostError, UserError
 
 commands = typer.Typer()
 
@@ -33,6 +36,51 @@ def schema(
 
 
 @commands.command()
+def reproduce(
+    archive: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The zip that `milepost bundle` wrote.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to train. Give it again to resume.")],
+    model: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="The model that the run starts from, if not the hub's."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Run the bundle's code without asking.")] = False,
+    overrides: Overrides = None,
+    ray: Annotated[bool, typer.Option(help="Without Ray, one device is used from this process.")] = True,
+) -> None:
+    """Train a bundle's run again, and say whether its metrics, weights and scores are the same."""
+    from milepost.chain.unpacking import Bundle
+
+    bundle = Bundle.unpack(archive, folder / "bundle")
+    if (code := bundle.code()) and not yes:
+        say(
+            "\n  ".join(
+                ["The bundle brings code, which would run with all your rights:", *dict.fromkeys(code)]
+            )
+        )
+        if not _agrees():
+            raise UserError("Nothing was run. Read that code, and give --yes if you trust it.")
+
+    from milepost.chain.reproducing import Reproduction
+
+    os.environ.pop("WANDB_PROJECT", None)
+    run, findings = Reproduction((folder / "results").resolve(), model, overrides or (), ray).run(bundle)
+    print("\n".join([*(text for _, text in findings), f"Report: {run.report}"]))
+    if any(same is False for same, _ in findings):
+        raise MilepostError(
+            "The result differs from the bundle's. It repeats bit for bit only on a CPU, with the same layout, "
+            "number of cores and packages; attempts.jsonl has those of each run."
+        )
+    print("The result is the same.")
+
+
+def _agrees() -> bool:
+    try:
+        return typer.confirm("Run it?", err=True)
+    except typer.Abort:
+        return False
+
+
+@commands.command()
 def clean(
     runs: Annotated[
         list[Path] | None,
@@ -47,12 +95,12 @@ def clean(
     from milepost.chain.cleaning import find_spare, remove
 
     spare, kept = find_spare(results, runs or ())
-    total = 0
+    total, checked = 0, set[Path]()
     for each in spare:
         total += (size := each.size)
         print(f"{size / 1e9:8.2f} GB  {each.path}: {each.reason}")
         if delete:
-            remove(each)
+            remove(each, checked)
     for reason in kept:
         print(f"    kept     {reason}")
     if delete or not spare:

@@ -66,13 +66,17 @@ def prepare(
     from milepost.evaluation.options import apply_options
     from milepost.recipe import eval_key
     from milepost.store import Manifest, RunFolder, manifest_path
+    from milepost.weights.provenance import require_as_made
 
     if against:
         Manifest.read(manifest_path(against))
     loaded, data = apply_options(context.params, source, evaluation=name is not None)
     split = "test" if name or against else "train"
-    is_new = step.prepare(data, file, loaded.prompt, data.reward or loaded.reward, model, split)
     run = RunFolder(Path(recipe or "").parent)
+    if model and recipe and run.record.exists() and file.resolve().is_relative_to(run.path.resolve()):
+        require_as_made(model, own_template=bool(loaded.prompt.template_file))
+    reward, expect = data.reward or loaded.reward, step.pinned_source(loaded, data)
+    is_new = step.prepare(data, file, loaded.prompt, reward, model, split, expect)
     if against:
         step.warn_of_overlap(str(file), against, file)
     elif is_new and name:
@@ -139,6 +143,8 @@ def evaluate(
     from milepost.evaluation.options import apply_options
     from milepost.recipe import load_recipe
     from milepost.store import RunFolder
+    from milepost.weights.output import JOURNAL
+    from milepost.weights.provenance import require_as_made
 
     if not problems and not name:
         raise UserError("Say what to evaluate on: --problems SOURCE, or --recipe RECIPE --eval NAME.")
@@ -146,9 +152,11 @@ def evaluate(
     for option in ("instruction", "system", "config", "split", "revision", "prompt_column", "label_column"):
         if prepared and context.params[option]:
             raise UserError(f"{prepared} is prepared already. Give --{option.replace('_', '-')} to prepare.")
+    loaded, protocol = apply_options(context.params, None if prepared and name else problems, evaluation=True)
     if recipe and (run := RunFolder(Path(recipe).parent)).record.exists() and folder.is_relative_to(run.path):
         check_unchanged(load_recipe(recipe), run)
-    loaded, protocol = apply_options(context.params, None if prepared and name else problems, evaluation=True)
+        if (model / "config.json").exists() and (model / JOURNAL).exists():
+            require_as_made(model, own_template=bool(loaded.prompt.template_file))
     _print_evaluation(evaluate_model(model, folder, loaded, protocol, prepared), folder)
 
 

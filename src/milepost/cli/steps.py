@@ -20,10 +20,11 @@ def generate(sizes: str, folder: Path, scratch: str | None = None) -> None:
 def index_corpus(folder: Path, results: Path) -> None:
     from milepost.chain.corpora import index_corpus
     from milepost.chain.steps import Run
-    from milepost.recipe import Pretraining, load_recipe
+    from milepost.recipe import Pretraining
+    from milepost.recipe.frozen import read_frozen
     from milepost.store import RunFolder
 
-    run = Run.of(load_recipe(RunFolder(folder).recipe), RunFolder(folder.absolute()), results.absolute())
+    run = Run.of(read_frozen(RunFolder(folder)), RunFolder(folder.absolute()), results.absolute())
     assert isinstance(run.recipe, Pretraining)
     index_corpus(run.recipe, run.folder, run.models.base.hf, run.corpus.path if run.corpus else None)
 
@@ -34,6 +35,13 @@ def export_step(folder: Path, step: int) -> None:
     from milepost.store import RunFolder
 
     export_step(RunFolder(folder), step)
+
+
+@commands.command(hidden=True)
+def export_checked(checkpoint: Path, folder: Path, expect: str | None = None) -> None:
+    from milepost.chain.exporting import export_checked
+
+    export_checked(checkpoint, folder, expect)
 
 
 @commands.command(hidden=True)

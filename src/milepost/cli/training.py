@@ -97,6 +97,7 @@ def tokenize(
         str,
         typer.Option(help="The shares of training, validation and test. A document is cut where one ends."),
     ] = "1,0,0",
+    expect: Annotated[str, typer.Option(hidden=True)] = "{}",
 ) -> None:
     """Turn a corpus into Megatron's indexed sets."""
     from pydantic import ValidationError
@@ -116,4 +117,4 @@ def tokenize(
 
     from milepost.corpus.tokenize import tokenize
 
-    tokenize(corpus, folder)
+    tokenize(corpus, folder, json.loads(expect))

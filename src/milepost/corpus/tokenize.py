@@ -12,20 +12,26 @@ from milepost.console import say
 from milepost.corpus.documents import read_blocks
 from milepost.corpus.indexed import IndexedDatasetBuilder, Survey
 from milepost.corpus.tokenizers import Tokenizer, load_tokenizer
-from milepost.errors import UserError
+from milepost.errors import UserError, changed_since_named
 from milepost.recipe.blends import Part, hash_corpus, read_parts
+from milepost.recipe.identity import hash_tokenizer_files
 from milepost.recipe.pretraining import Corpus
 from milepost.store import MANIFEST, Manifest, hash_file, hash_json, locked
+from milepost.store.contents import Unchanged
 
 _LONGEST = 1 << 30
 """The index holds a sequence's length in 32 bits."""
 _CHARACTERS_AT_ONCE = 1 << 22
 
 
-def tokenize(corpus: Corpus, folder: Path) -> None:
-    """The manifest has each part's survey and, for a lone set, the sequences at which its splits begin."""
-    source = Path(corpus.source)
+def tokenize(corpus: Corpus, folder: Path, expect: dict[str, str] | None = None) -> None:
+    """Write a corpus's tokens. `expect` has the hashes that its `source` and its `tokenizer` must have.
+
+    The manifest has each part's survey and, for a lone set, the sequences at which its splits begin.
+    """
+    source, expect = Path(corpus.source), expect or {}
     parts = read_parts(source)
+    reading = Unchanged(*(file for part in parts for file in part.files))
     if (raw := next((part for part in parts if not part.indexed), None)) and corpus.tokenizer is None:
         raise UserError(f"{raw.path} needs a tokenizer: bytes, a sentencepiece model or a tokenizer.json.")
     if source.is_dir() and folder.resolve().is_relative_to(source):
@@ -36,6 +42,10 @@ def tokenize(corpus: Corpus, folder: Path) -> None:
         settings={"column": corpus.column, "split": list(corpus.split)},
         inputs={"source": hash_corpus(source)},
     )
+    if expect.get("source", manifest.inputs["source"]) != manifest.inputs["source"]:
+        raise UserError(changed_since_named(source))
+    if "tokenizer" in expect and hash_tokenizer_files(Path(str(corpus.tokenizer))) != expect["tokenizer"]:
+        raise UserError(changed_since_named(corpus.tokenizer))
     if tokenizer:
         manifest.inputs["tokenizer"] = hash_json({name: text.hex() for name, text in tokenizer.files.items()})
     with locked(folder):
@@ -53,6 +63,7 @@ def tokenize(corpus: Corpus, folder: Path) -> None:
         if parts[0].indexed:  # By the count of sequences, as Megatron splits.
             edges = _edges(corpus.split, surveys[0].sequences)
         manifest.details = {"parts": list(map(asdict, surveys)), "edges": None if parts[0].split else edges}
+        reading.check()
         manifest.write(folder / MANIFEST)
 
 

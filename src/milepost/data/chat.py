@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
@@ -17,6 +18,9 @@ from milepost.recipe import Prompt
 from milepost.store import hash_file, hash_json
 
 _FILES = ("tokenizer*", "chat_template*", "vocab*", "merges*", "*_tokens*.json", "*config.json")
+TODAY = datetime(2024, 7, 26)
+"""What a template that asks for the date is told, on every day. It is the default in Llama 3's templates."""
+_PIECE = 100_000
 _MARKERS = ("<think>", "</think>")
 _PROBE = Problem("probe", [{"role": "user", "content": "What is 2 + 3?"}], "5")
 
@@ -34,8 +38,12 @@ class Chat:
             )
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot load the tokenizer in {model_dir}: {error}") from None
+        if prompt.template_file:
+            self._tokenizer.chat_template = Path(prompt.template_file).read_text(encoding="utf-8-sig")
         if not self._tokenizer.chat_template:
-            raise UserError(f"{model_dir} has no chat template. Put one there as chat_template.jinja.")
+            raise UserError(
+                f"{model_dir} has no chat template. Name a file with one as prompt.template_file."
+            )
         self._template: str = self._tokenizer.get_chat_template()
         for option in self._options:
             if option not in self._template:
@@ -47,6 +55,15 @@ class Chat:
     def encode(self, problem: Problem) -> tuple[int, ...]:
         """The prompt's tokens, up to where the model starts to write."""
         return tuple(self._tokenizer.encode(self._render(problem), add_special_tokens=False))
+
+    def count(self, problem: Problem, limit: int) -> int:
+        """Return the prompt's length. A huge one is counted in pieces, and only until it is far over `limit`."""
+        text, seen = self._render(problem), 0
+        for start in range(0, len(text), _PIECE) if len(text) > _PIECE else ():
+            seen += len(self._tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False))
+            if seen > 2 * limit + 1000:
+                return seen
+        return len(self._tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A response's text, without special tokens other than those that mark thinking."""
@@ -107,7 +124,11 @@ class Chat:
 
         try:
             return self._tokenizer.apply_chat_template(
-                problem.prompt, add_generation_prompt=True, tokenize=False, **self._options
+                problem.prompt,
+                add_generation_prompt=True,
+                tokenize=False,
+                strftime_now=TODAY.strftime,
+                **self._options,
             )
         except TemplateError as error:
             raise UserError(f"The chat template of {self._folder} refuses a prompt: {error}") from None

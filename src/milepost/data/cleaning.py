@@ -110,19 +110,21 @@ def _same_label(one: str, other: str, mathematical: bool) -> bool:
 
 def _fits(entry: _Entry, data: Data, chat: Chat, findings: Findings) -> bool:
     limit = data.max_prompt_tokens or (chat.context and chat.context - 1)
-    if not limit or (tokens := len(chat.encode(entry.problem))) <= limit:
+    if not limit or (tokens := chat.count(entry.problem, limit)) <= limit:
         return True
+    size = f"{'at least ' * (tokens > 2 * limit + 1000)}{tokens:,} tokens"
     if data.too_long == "error":
         raise UserError(
-            f"{entry.row.place}: the prompt has {tokens:,} tokens, and the limit is {limit:,}. "
+            f"{entry.row.place}: the prompt has {size}, and the limit is {limit:,}. "
             "Raise max_prompt_tokens if the model has room, or set too_long: drop."
         )
-    findings.add("too_long", entry.row, f"{tokens:,} tokens")
+    findings.add("too_long", entry.row, size)
     return False
 
 
 def _inspect(entries: list[_Entry], reward: str, findings: Findings) -> None:
     with Grader(reward) as grader:
+        grader.load()
         readable = {label: grader.can_read(label) for label in {entry.problem.label for entry in entries}}
         for entry in entries:
             problem = entry.problem

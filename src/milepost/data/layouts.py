@@ -56,6 +56,8 @@ class Layout:
         return prompt, label
 
     def others(self, row: Row) -> dict[str, Any]:
+        if row.cells.keys() == {"id", "prompt", "label", "row"} and isinstance(row.cells["row"], dict):
+            return row.cells["row"]  # The source is a prepared file.
         return {name: cell for name, cell in row.cells.items() if (name,) not in (self.prompt, self.label)}
 
 

@@ -4,6 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from milepost.data.instructions import statement
 from milepost.data.problems import Problem
 from milepost.grading.exact import Answer
@@ -23,30 +25,50 @@ _WORD = re.compile(r"[^\W\d_]+|\d+|[-+*/=<>^!]")
 
 def find_overlap(training: Sequence[Problem], evaluation: Sequence[Problem]) -> dict[str, str]:
     """The id of each evaluation problem that is trained on, with the id of its twin."""
-    by_words: dict[Phrase, list[str]] = defaultdict(list)
-    by_phrase: dict[str, dict[Phrase, list[str]]] = defaultdict(lambda: defaultdict(list))
-    sizes = {}
     boilerplate = _boilerplate(training) | _boilerplate(evaluation)
+    by_words: dict[Phrase, list[str]] = defaultdict(list)
+    by_label: dict[str, dict[str, set[Phrase]]] = defaultdict(dict)
     for problem in evaluation:
-        words = _words(problem)
-        by_words[words].append(problem.id)
-        phrases = _phrases(words) - boilerplate
-        sizes[problem.id] = len(phrases)
-        index = by_phrase[Answer.read(problem.label).key]
-        for phrase in phrases:
-            index[phrase].append(problem.id)
+        by_words[words := _words(problem)].append(problem.id)
+        by_label[Answer.read(problem.label).key][problem.id] = _phrases(words) - boilerplate
+    indexes = {label: _Index(phrases) for label, phrases in by_label.items()}
     twins: dict[str, str] = {}
     for problem in training:
         words = _words(problem)
         twins |= dict.fromkeys(by_words.get(words, ()), problem.id)
-        if (label := Answer.read(problem.label).key) in by_phrase:
-            phrases = _phrases(words) - boilerplate
-            shared = Counter(other for phrase in phrases for other in by_phrase[label].get(phrase, ()))
-            for other, count in shared.items():
-                shorter = min(len(phrases), sizes[other])
-                if any(count >= max(least, share * shorter) for least, share in ALIKE):
-                    twins.setdefault(other, problem.id)
+        if index := indexes.get(Answer.read(problem.label).key):
+            for other in index.take_alike(_phrases(words) - boilerplate):
+                twins.setdefault(other, problem.id)
     return {problem.id: twins[problem.id] for problem in evaluation if problem.id in twins}
+
+
+class _Index:
+    """The phrases of some problems. Those of a template occur in the same problems, and are counted as one."""
+
+    def __init__(self, phrases: dict[str, set[Phrase]]) -> None:
+        self.ids, self.sizes = list(phrases), np.array([len(own) for own in phrases.values()])
+        self.waiting = np.ones(len(phrases), bool)
+        holders: dict[Phrase, list[int]] = defaultdict(list)
+        for number, own in enumerate(phrases.values()):
+            for phrase in own:
+                holders[phrase].append(number)
+        groups: dict[tuple[int, ...], int] = {}
+        self.group = {
+            phrase: groups.setdefault(tuple(found), len(groups)) for phrase, found in holders.items()
+        }
+        self.members = [np.array(group) for group in groups]
+
+    def take_alike(self, phrases: set[Phrase]) -> list[str]:
+        """Return the problems that are alike to one with these phrases, each only the first time."""
+        counts = Counter(map(self.group.__getitem__, filter(self.group.__contains__, phrases)))
+        if counts.total() < ALIKE[0][0]:
+            return []
+        shared, shorter = np.zeros(len(self.ids), int), np.minimum(self.sizes, len(phrases))
+        for group, count in counts.items():
+            shared[self.members[group]] += count
+        alike = np.logical_or.reduce([shared >= np.maximum(least, share * shorter) for least, share in ALIKE])
+        self.waiting[found := np.flatnonzero(alike & self.waiting)] = False
+        return [self.ids[number] for number in found]
 
 
 def _words(problem: Problem) -> Phrase:

@@ -9,37 +9,59 @@ from milepost.data.findings import Findings, describe
 from milepost.data.overlap import find_overlap
 from milepost.data.problems import dump_problems, read_problems
 from milepost.data.sources import identify, read_source
-from milepost.errors import UserError
+from milepost.errors import UserError, changed_since_named
 from milepost.recipe import Data, Prompt, Recipe, eval_key
 from milepost.recipe.problems import REWARDS
 from milepost.store import Manifest, RunFolder, hash_file, manifest_path, write_atomically
+from milepost.store.contents import Unchanged, hash_contents
 
 
 def prepare_training(recipe: Recipe, run: RunFolder, model_dir: Path) -> None:
-    if prepare(recipe.data, run.problems, recipe.prompt, recipe.reward, model_dir):
+    expect = pinned_source(recipe, recipe.data)
+    if prepare(recipe.data, run.problems, recipe.prompt, recipe.reward, model_dir, expect=expect):
         for name in recipe.eval:
             warn_of_overlap(name, run.problems, run.eval_problems(eval_key(recipe, name)))
 
 
 def prepare_evaluation(recipe: Recipe, name: str, run: RunFolder, model_dir: Path) -> None:
     protocol, path = recipe.eval[name], run.eval_problems(eval_key(recipe, name))
-    if prepare(protocol, path, recipe.prompt, protocol.reward or recipe.reward, model_dir, "test"):
+    reward, expect = protocol.reward or recipe.reward, pinned_source(recipe, protocol)
+    if prepare(protocol, path, recipe.prompt, reward, model_dir, "test", expect):
         warn_of_overlap(name, run.problems, path)
 
 
+def pinned_source(recipe: Recipe, data: Data) -> str | None:
+    """Return the hash that a frozen recipe has for this source."""
+    return next((pin.sha256 for pin in recipe.pins.values() if pin.path == data.source), None)
+
+
 def prepare(
-    data: Data, path: Path, prompt: Prompt, reward: str, model_dir: Path | None, usual_split: str = "train"
+    data: Data,
+    path: Path,
+    prompt: Prompt,
+    reward: str,
+    model_dir: Path | None,
+    usual_split: str = "train",
+    expect: str | None = None,
 ) -> bool:
-    """Write the problems of `data` to `path`. False if they were there already, from the same inputs."""
+    """Write the problems of `data` to `path`. False if they were there already, from the same inputs.
+
+    `expect` is the hash that a local source must have.
+    """
     if path.exists() and Path(data.source).is_file() and path.samefile(data.source):
         raise UserError(f"{path} is the source. Write the prepared problems to another file.")
     if data.max_prompt_tokens and not model_dir:
         raise UserError("A limit in tokens needs a tokenizer. Give the model's folder with --model.")
+    if expect and not Path(data.source).exists():
+        raise UserError(changed_since_named(data.source, "has gone"))
+    reading = Unchanged(Path(data.source)) if Path(data.source).is_absolute() else Unchanged()
+    if expect and hash_contents(Path(data.source)) != expect:
+        raise UserError(changed_since_named(data.source))
     data, contents = identify(data)
     manifest = Manifest(
         step="prepare",
         settings=data.model_dump(include=set(Data.model_fields))
-        | prompt.model_dump()
+        | prompt.as_settings()
         | {"usual_split": usual_split, "reward": reward if reward in REWARDS else None},
         inputs={"source": contents} | ({"tokenizer": hash_tokenizer(model_dir)} if model_dir else {}),
     )
@@ -47,6 +69,7 @@ def prepare(
         return False
     chat, findings = Chat(model_dir, prompt) if model_dir else None, Findings()
     problems = clean(read_source(data, usual_split), data, prompt, reward, chat, findings)
+    reading.check()
     if not problems:
         raise UserError(" ".join([f"{data.source} has no usable problem.", *describe(findings.kinds)]))
     manifest_path(path).unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -17,9 +18,12 @@ type IsHeader = Callable[[list[str]], bool]
 TABLES = (".csv", ".tsv")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", *TABLES)
 MAX_CELL = 64 << 20
+MAX_TEXT = 500_000_000
+"""Characters of one line, or of a JSON file that is one value and so must be read whole."""
 TITLE_LINES = 50
 """How far down a table's header is looked for."""
 NAME_LENGTH = 30
+_PIECE = 1 << 20
 
 csv.field_size_limit(MAX_CELL)
 
@@ -79,9 +83,25 @@ def read_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
         raise UserError(f"{path} is damaged: {error}.") from None
 
 
+def _lines(file: TextIO, name: str) -> Iterator[str]:
+    while line := file.readline(_PIECE):
+        pieces = [line]
+        while not pieces[-1].endswith("\n") and (piece := file.readline(_PIECE)):
+            pieces.append(piece)
+            _require_short((len(pieces) - 1) * _PIECE, name)
+        yield "".join(pieces)
+
+
+def _require_short(characters: int, name: str) -> None:
+    if characters > MAX_TEXT:
+        raise UserError(
+            f"{name} has a line or a JSON value of over {MAX_TEXT:,} characters. Save it with one row a line."
+        )
+
+
 def _json(file: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
     """Either name, .json or .jsonl, is used for both forms, so the first line decides."""
-    lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
+    lines = ((number, line) for number, line in enumerate(_lines(file, name), 1) if not line.isspace())
     if not (head := list(islice(lines, 2))):
         return
     first = head[0][1].strip()
@@ -90,7 +110,8 @@ def _json(file: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
             yield _object(name, "line", number, _decode(line.rstrip(), name, number))
         return
     file.seek(0)
-    document = _decode(file.read(), name, 1)
+    _require_short(len(text := file.read(MAX_TEXT + 1)), name)
+    document = _decode(text, name, 1)
     if isinstance(document, dict):
         document = _rows_within(document, is_header) or document
     if not isinstance(document, list):
@@ -138,15 +159,16 @@ def _object(name: str, unit: str, number: int, cells: Any) -> Row:
 
 
 def _table(file: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
-    head = list(islice(file, TITLE_LINES))
+    lines = _lines(file, name)
+    head = list(islice(lines, TITLE_LINES))
     if not any(line.strip() for line in head):
         return
     start, separator = _find_header(head, is_header)
-    reader = csv.reader(chain(head[start:], file), delimiter=separator, strict=True, skipinitialspace=True)
+    reader = csv.reader(chain(head[start:], lines), delimiter=separator, strict=True, skipinitialspace=True)
     number = start + 1
     try:
         header = [cell.strip() for cell in next(reader)]
-        if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
+        if repeated := [cell for cell, count in Counter(header).items() if cell and count > 1]:
             raise UserError(f"{name}, line {number}: two columns are named {repeated[0]}.")
         width = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
         number = start + reader.line_num + 1

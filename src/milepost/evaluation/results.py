@@ -16,11 +16,11 @@ from milepost.evaluation.responses import Response, dump_responses, read_respons
 from milepost.grading import Verdict
 from milepost.recipe.problems import REWARDS
 from milepost.store import MANIFEST, Manifest, hash_file, write_atomically
+from milepost.store.damage import describe, find_damage
+from milepost.store.run import PROBLEMS as PROBLEMS
+from milepost.store.run import RESPONSES as RESPONSES
+from milepost.store.run import STARTED as STARTED
 
-PROBLEMS = "problems.jsonl"
-RESPONSES = "responses.jsonl"
-STARTED = "started.json"
-"""What the responses in the folder are sampled from, written before the first of them."""
 ORIGIN = ("source", "revision", "config", "split")
 """The settings that say where the problems came from."""
 
@@ -46,11 +46,11 @@ class Evaluation:
         manifest = Manifest.read(folder / MANIFEST)
         if manifest.step != "evaluate":
             raise UserError(f"{folder} is not an evaluation's folder.")
-        for name, digest in manifest.outputs.items():
-            if hash_file(folder / name) != digest:
-                raise UserError(
-                    f"{folder / name} has changed since it was graded. Restore it, or evaluate anew."
-                )
+        if damage := find_damage(folder / MANIFEST, thorough=True):
+            raise UserError(
+                f"{describe(damage)} since it was graded. Restore it, or evaluate anew: in a run, the command "
+                "that began the run does that."
+            )
         return cls(manifest, read_problems(folder / PROBLEMS), read_responses(folder / RESPONSES))
 
     def write(self, folder: Path) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -19,7 +19,7 @@ from milepost.evaluation.responses import Response, dump_responses, read_respons
 from milepost.evaluation.results import ORIGIN, PROBLEMS, RESPONSES, STARTED, Evaluation
 from milepost.grading import Grade, Grader, Verdict
 from milepost.recipe import EvalSet, Recipe
-from milepost.recipe.functions import hash_function
+from milepost.recipe.functions import copy_function, find_copy, hash_function
 from milepost.recipe.problems import REWARDS
 from milepost.rollout.engine import Engine, Request, Sampling, sample_seed
 from milepost.rollout.flags import further_options
@@ -65,8 +65,9 @@ def evaluate(
     reward = protocol.reward or recipe.reward
     by_id = _labelled(problems, reward)
     keys = [(problem.id, index) for problem in problems for index in range(protocol.samples)]
-    with locked(folder), Grader(reward) as grader:
+    with locked(folder), ExitStack() as stack:
         kept = _resume(folder, started, keys)
+        grader = stack.enter_context(Grader(copy := _own_copy(reward, folder)))
         write_atomically(folder / PROBLEMS, dump_problems(problems))
         grading = {old.key: _submit(grader, old, by_id) for old in kept}
         if missing := [key for key in keys if key not in grading]:
@@ -77,17 +78,34 @@ def evaluate(
                     grading[new.key] = _submit(grader, new, by_id)
         graded = [_graded(*grading[key]) for key in keys]
         started.settings |= protocol.model_dump(include={"samples", *ORIGIN})
-        return _finish(folder, started, reward, problems, graded)
+        return _finish(folder, started, reward, copy, problems, graded)
 
 
 def regrade(folder: Path, reward: str | None = None) -> Evaluation:
     """Grade the kept responses again, by default with the same reward. Nothing is sampled."""
     old = Evaluation.read(folder)
-    reward = reward or old.manifest.settings["reward"]
-    by_id = _labelled(old.problems, reward)
-    with locked(folder), Grader(reward) as grader:
+    spec = reward or old.manifest.settings["reward"]
+    # The user's file may have gone, and a run's copy moves with the run.
+    is_gone = not reward and ".py:" in spec and not Path(spec.rpartition(":")[0]).exists()
+    source = (is_gone and kept_reward(folder, old.manifest.inputs["reward"])) or spec
+    by_id = _labelled(old.problems, spec)
+    with locked(folder), Grader(copy := _own_copy(source, folder)) as grader:
         grading = [_submit(grader, response, by_id) for response in old.responses]
-        return _finish(folder, old.manifest, reward, old.problems, [_graded(*pair) for pair in grading])
+        return _finish(folder, old.manifest, spec, copy, old.problems, [_graded(*pair) for pair in grading])
+
+
+def kept_reward(folder: Path, digest: str) -> str | None:
+    """Return the copy of a reward that an evaluation keeps, or that its run does."""
+    homes = (folder, *folder.resolve().parents[2:3])
+    return find_copy((copy for home in homes for copy in sorted(home.glob("code/*"))), digest)
+
+
+def _own_copy(reward: str, folder: Path) -> str:
+    """Return the reward as a copy, which no edit can reach while it grades."""
+    if reward in REWARDS:
+        return reward
+    digest = hash_function(reward)
+    return kept_reward(folder, digest) or copy_function(reward, folder / "code" / digest[:8], digest)
 
 
 def _labelled(problems: Sequence[Problem], reward: str) -> dict[str, Problem]:
@@ -113,7 +131,7 @@ def _sampling_settings(protocol: EvalSet, recipe: Recipe) -> dict[str, Any]:
     return {
         "max_tokens": protocol.max_tokens or recipe.rollout.max_tokens,
         **protocol.model_dump(include={"temperature", "top_p", "top_k"}),
-        **recipe.prompt.model_dump(mode="json"),
+        **recipe.prompt.as_settings(),
         "engine": recipe.rollout.engine,
         "precision": recipe.train.precision,
         **numerical_options(options),
@@ -190,9 +208,14 @@ def _graded(sample: Response, future: Future[Grade]) -> Response:
 
 
 def _finish(
-    folder: Path, sampled: Manifest, reward: str, problems: Sequence[Problem], responses: list[Response]
+    folder: Path,
+    sampled: Manifest,
+    reward: str,
+    copy: str,
+    problems: Sequence[Problem],
+    responses: list[Response],
 ) -> Evaluation:
-    grader = hash_json([reward, version("milepost")]) if reward in REWARDS else hash_function(reward)
+    grader = hash_json([reward, version("milepost")]) if reward in REWARDS else hash_function(copy)
     manifest = Manifest(
         step="evaluate",
         settings=sampled.settings | {"reward": reward},

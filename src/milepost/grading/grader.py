@@ -27,6 +27,11 @@ class Grader:
     def __exit__(self, *_: object) -> None:
         self._pool.close()
 
+    def load(self) -> None:
+        """Import a user's function now, so that a fault in that is found before the queue."""
+        if self._reward not in FINDERS:
+            self._pool.submit(self._pool.start).result()
+
     def submit(
         self, response: str, label: str, row: dict[str, Any], *, cut: bool, opened_thinking: bool
     ) -> Future[Grade]:

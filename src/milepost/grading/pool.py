@@ -40,9 +40,12 @@ class Pool:
 
     def call(self, *arguments: object) -> Any:
         """The worker's result. Raises TimeoutError if it took too long, and RuntimeError if it failed."""
+        self.start()
+        return self._receive(WALL_SECONDS, arguments)
+
+    def start(self) -> None:
         if threading.get_ident() not in self._workers:
             self._start()
-        return self._receive(WALL_SECONDS, arguments)
 
     def close(self) -> None:
         with self._lock:

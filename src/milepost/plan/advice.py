@@ -77,6 +77,7 @@ def template_problems(recipe: Recipe, folder: Path) -> Iterator[str]:
     rewards = {"reward": recipe.reward} | {f"eval.{name}.reward": s.reward for name, s in recipe.eval.items()}
     for key in (key for key, reward in rewards.items() if reward == "deepscaler"):
         files = [file for pattern in ("tokenizer*.json", "chat_template*") for file in folder.glob(pattern)]
+        files += [Path(recipe.prompt.template_file)] if recipe.prompt.template_file else []
         reason = None
         if not any(b"</think>" in file.read_bytes() for file in files):
             reason = "neither the model's vocabulary nor its chat template has </think>"

@@ -82,7 +82,7 @@ def _changes(recipe: AnyRecipe, model: Architecture) -> Iterator[Settings]:
         yield doubled("rollout.engine_devices", *split)
         if rollout.nodes:
             yield doubled("rollout.engine_devices", *split, "rollout.nodes")
-    if train.async_save:
+    if train.async_save and not isinstance(recipe, Recipe):
         yield {"train.async_save": False}
     deeper = parallel.model_copy(update={"pp": 2 * parallel.pp, "first_stage": None, "last_stage": None})
     lasts = (None, *range(model.layers // deeper.pp, 0, -1))

@@ -156,7 +156,9 @@ def _host_bytes(recipe: AnyRecipe, model: Architecture, engine: Parts) -> Parts:
     weights, optimizer = (max(state[name] for state in states) for name in ("weights", "optimizer"))
     # Unless training goes on meanwhile, a save copies one tensor at a time, which is at most in fp32.
     one_tensor = 4 * _survey(model).largest // recipe.parallel.tp
-    rank = {"save": weights + optimizer if train.async_save else one_tensor}
+    rank = {
+        "save": weights + optimizer if train.async_save and not isinstance(recipe, Recipe) else one_tensor
+    }
     if train.offload_optimizer:  # With an fp32 copy of the gradients, which is pinned.
         rank["optimizer"] = int(optimizer * (1 + _survey(model).rounded_up / model.parameters / 3))
     colocated = isinstance(recipe, Recipe) and not recipe.rollout.nodes

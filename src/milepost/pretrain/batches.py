@@ -4,11 +4,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from milepost.corpus.sampling import Sequences
+from milepost.errors import UserError
 from milepost.models import Architecture
 from milepost.pretrain import dna
 from milepost.recipe import Pretraining
+from milepost.recipe.blends import read_parts
+from milepost.recipe.identity import require_pinned
 from milepost.recipe.pretraining import MOCK
-from milepost.store import RunFolder
+from milepost.recipe.references import Reference
+from milepost.store import MANIFEST, Manifest, RunFolder
+from milepost.store.contents import Unchanged
+from milepost.store.damage import describe, find_damage
 from milepost.trainer.batch import Example
 
 
@@ -20,6 +26,7 @@ class Batches:
             "validation": validation.batches,
             "test": validation.test_batches,
         }
+        self.reading = _open_corpus(recipe, tokenized)
         maps, vocab = Path(self.corpus.index_maps or run.index_maps), Architecture.read(hf).vocab
         self.splits = {
             split: Sequences(recipe, split, count * self.corpus.batch, vocab, tokenized, maps)
@@ -54,3 +61,18 @@ class Batches:
             tokens = dna.as_bases(tokens)
         weights = dna.loss_weights(tokens[1:], self.corpus.lowercase_weight)
         return Example(dna.upper_case(tokens), start=1, extras={"weights": weights})
+
+
+def _open_corpus(recipe: Pretraining, tokenized: Path | None) -> Unchanged:
+    """Check the tokens against the run's record. Indexed sets are read where the user keeps them, all the run long."""
+    if tokenized is None:
+        return Unchanged()
+    if damage := find_damage(tokenized / MANIFEST):
+        raise UserError(f"{describe(damage)}. The same command tokenizes the corpus again.")
+    parts = read_parts(Path(recipe.corpus.source))
+    theirs = [file for part in parts if part.indexed for file in part.files]
+    ours = [tokenized / name for name in Manifest.read(tokenized / MANIFEST).outputs]
+    reading = Unchanged(*theirs, *ours)
+    if theirs or not ours or parts[0].split:  # A blend's weights are read again too.
+        require_pinned(recipe, Reference(("corpus", "source"), "corpus", recipe.corpus.source))
+    return reading

@@ -18,6 +18,7 @@ def train(
         journal = stack.enter_context(Journal(folder, recipe))
         run = Run(recipe, folder, start, nodes, stack)
         journal.begin(run.step, run.history, nodes)
+        stack.push(run.keep_written)
         step, last = run.step, recipe.train.last_step
         stopping = step >= last
         while not stopping:
@@ -32,10 +33,12 @@ def train(
                 with journal.phase("train"), run.watch.training(step, metrics):
                     metrics |= run.learn(batch)
                 for split in run.splits_due(step):
+                    run.saves.commit(wait=True)
                     with journal.phase(split):
                         metrics[f"{split}_loss"] = run.measure(split)
                 check_finite(metrics)
-                stopping = step == last or must_stop()
+                run.batches.reading.check()
+                stopping = must_stop() or step == last
                 if stopping or run.saves.is_due(step):
                     with journal.phase("save"):
                         run.saves.begin(step, {}, {})

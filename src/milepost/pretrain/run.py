@@ -1,22 +1,24 @@
 """What the pretraining loop works with: the trainer, the batches and the checkpoints."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
 from milepost.console import warn
-from milepost.errors import GuardError
+from milepost.errors import GuardError, MilepostError, UserError
 from milepost.pretrain.batches import Batches
 from milepost.pretrain.loss import CrossEntropy
 from milepost.recipe import Pretraining
 from milepost.store import RunFolder
+from milepost.store.contents import Unchanged
 from milepost.trainer.batch import Example
 from milepost.trainer.group import TrainerGroup
 from milepost.trainer.saves import Saves
 from milepost.trainer.watch import Watch
+from milepost.weights.provenance import require_as_made
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,23 @@ class Run:
         self.trainer = TrainerGroup(nodes, Placement.of_training(recipe), recipe)
         self.batches = Batches(recipe, folder, start.hf, start.tokenized)
         stack.callback(self.batches.close)
+        reading = Unchanged(start.hf)
+        for model in filter(None, (start.hf, start.converted)):
+            require_as_made(model)
         self.trainer.build(start.hf, start.converted)
+        reading.check()
         self.saves = Saves(folder, self.trainer, recipe.train, start.hf)
         saved = self.saves.find_start(recipe.branch)
         if saved is None and start.optimizer:
             self.saves.inherit(start.optimizer)
         self.step, self.history = (saved.step, saved.history()) if saved else (0, [])
         self.watch = Watch(self.trainer, recipe, folder, start.hf)
+
+    def keep_written(self, kind: type[BaseException] | None, *_: object) -> None:
+        """On the way out, finish a save in the background. Only after these faults are the ranks known to be idle."""
+        if kind in (GuardError, UserError):
+            with suppress(MilepostError):
+                self.saves.commit(wait=True)
 
     def learn(self, batch: list[Example]) -> dict[str, float]:
         if not (loss := CrossEntropy.over(batch)).total:

@@ -39,9 +39,12 @@ class Part:
     def indexed(self) -> bool:
         return Path(f"{self.path}.idx").is_file()
 
+    @property
+    def files(self) -> list[Path]:
+        return [Path(f"{self.path}{suffix}") for suffix in _INDEXED] if self.indexed else [self.path]
+
     def hash(self) -> str:
-        files = [Path(f"{self.path}{suffix}") for suffix in _INDEXED] if self.indexed else [self.path]
-        return hash_json([hash_contents(file) for file in files])
+        return hash_json([hash_contents(file) for file in self.files])
 
 
 def find_set(path: Path) -> Path | None:

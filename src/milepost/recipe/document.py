@@ -79,6 +79,8 @@ def _key_lines(root: yaml.Node, where: str) -> dict[Keys, int]:
             pending += [((*keys, str(index)), item) for index, item in enumerate(node.value)]
         elif isinstance(node, yaml.MappingNode):
             for key, value in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise UserError(f"{where}, line {key.start_mark.line + 1}: a key should be a name.")
                 path, line = (*keys, str(key.value)), key.start_mark.line + 1
                 if path in lines:
                     raise UserError(

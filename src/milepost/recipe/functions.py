@@ -1,29 +1,40 @@
-"""The user's own functions: finding them, loading them, and hashing their code."""
+"""The user's own functions: finding them, loading them, and hashing and copying their code."""
 
-import importlib
 import importlib.util
-import sys
-from collections.abc import Callable
-from modulefinder import ModuleFinder
+import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from milepost.errors import UserError
-from milepost.store import hash_file, hash_json
+from milepost.console import warn
+from milepost.errors import UserError, changed_since_named
+from milepost.recipe import copies
+from milepost.recipe.imports import Code, find_code, import_root, is_installed
+from milepost.store import MANIFEST, Manifest, hash_json, write_atomically
+from milepost.store.contents import hash_contents
+from milepost.store.damage import describe, find_damage, set_aside
+
+COPIED_BYTES = 64 << 20
+"""A larger file that a function reads is linked from the copy, and checked when the function is loaded."""
 
 
 def load_function(spec: str) -> Callable[..., Any]:
     """The function named by `module:function` or `file.py:function`."""
     name = spec.rpartition(":")[2]
     file = function_file(spec)
-    root, module_name = _import_root(file)
-    if str(root) not in sys.path:
-        sys.path.append(str(root))
+    root, module_name = import_root(file)
     try:
-        module = importlib.import_module(module_name)
+        module = copies.import_module(root, module_name)
+    except UserError:
+        raise
     except Exception as error:
-        raise UserError(f"Importing {file} failed: {type(error).__name__}: {error}") from None
-    if Path(module.__file__ or "").resolve() != file:
+        unseen = isinstance(error, ModuleNotFoundError) and copies.read_copy(root)
+        advice = ". If that is yours, use a plain `import`, of a module beside this file or on PYTHONPATH."
+        raise UserError(
+            f"Importing {file} failed: {type(error).__name__}: {error}{advice if unseen else ''}"
+        ) from None
+    found = Path(module.__file__ or "").resolve()
+    if found != file and not (copies.read_copy(root) and copies.read_copy(import_root(found)[0])):
         raise UserError(f"{file} has the name of another module, {module_name}. Rename the file.")
     if not callable(function := getattr(module, name, None)):
         raise UserError(f"{file} has no function named {name}.")
@@ -49,29 +60,62 @@ def module_path(module: str) -> Path:
 
 
 def hash_function(spec: str) -> str:
-    """A hash of the function's name, its file, and the user's other files that this one imports."""
-    hashes = {hash_file(path) for path in function_files(spec).values()}
-    return hash_json([spec.rpartition(":")[2], sorted(hashes)])
+    """A hash of the function's name, its file, and the user's other files that this one imports or names."""
+    hashes = {hash_contents(path) for path in function_files(spec).values()}
+    return _combined(spec, hashes)
 
 
 def function_files(spec: str) -> dict[Path, Path]:
-    """A function's file and the user's other files that it imports, by their paths as they are imported."""
-    file = function_file(spec)
-    root, module_name = _import_root(file)
-    files = {file}
-    if root.name != "site-packages":
-        finder = ModuleFinder(path=[str(root)])
-        try:
-            finder.import_hook(module_name)
-        except SyntaxError as error:
-            raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}.") from None
-        files |= {Path(name) for module in finder.modules.values() if (name := vars(module)["__file__"])}
-    return {path.relative_to(root): path for path in sorted(files)}
+    """A function's file and the user's other files that it needs, by their paths as they are imported."""
+    return _code_of(function_file(spec)).files
 
 
-def _import_root(file: Path) -> tuple[Path, str]:
-    """The folder from which `file` is imported, and its module name there."""
-    root = file.parent
-    while (root / "__init__.py").exists():
-        root = root.parent
-    return root, ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+def copy_function(spec: str, folder: Path, expected: str) -> str:
+    """Copy a function whose hash must be `expected`, and return the copy's name. An installed one keeps its own."""
+    damage = find_damage(folder / MANIFEST)
+    if found := find_copy([folder], expected):
+        return found
+    if is_installed(file := function_file(spec)):
+        return spec
+    if file.is_relative_to(folder.resolve()):
+        copies.require_whole(folder)
+        raise UserError(f"{folder} is not the function that the run began with.")
+    if (folder / MANIFEST).exists():
+        warn(f"{describe(damage) if damage else f'{folder} has changed'}, and is copied again from {file}.")
+    set_aside(folder)
+    code = _code_of(file)
+    for name, source in code.files.items():
+        if source.stat().st_size < COPIED_BYTES:
+            write_atomically(folder / name, source.read_bytes())
+        else:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(source.resolve())
+    outputs = {str(name): hash_contents(folder / name) for name in code.files}
+    if _combined(spec, set(outputs.values())) != expected:
+        shutil.rmtree(folder)
+        raise UserError(changed_since_named(f"{file}, or a file that it needs,"))
+    function = f"{file.relative_to(import_root(file)[0])}:{spec.rpartition(':')[2]}"
+    details = {"function": function, "modules": {name: str(path) for name, path in code.modules.items()}}
+    Manifest(step=copies.STEP, inputs={"function": expected}, outputs=outputs, details=details).write(
+        folder / MANIFEST
+    )
+    return f"{folder.resolve()}/{function}"
+
+
+def find_copy(folders: Iterable[Path], digest: str) -> str | None:
+    """Return the name of the first whole copy that is of the function with this hash."""
+    for folder in (each for each in folders if not find_damage(each / MANIFEST)):
+        if (manifest := copies.read_copy(folder)) and manifest.inputs["function"] == digest:
+            return f"{folder.resolve()}/{manifest.details['function']}"
+    return None
+
+
+def _combined(spec: str, hashes: set[str]) -> str:
+    return hash_json([spec.rpartition(":")[2], sorted(hashes)])
+
+
+def _code_of(file: Path) -> Code:
+    if (manifest := copies.read_copy(root := import_root(file)[0])) is None:
+        return find_code(file)
+    modules = {name: Path(path) for name, path in manifest.details["modules"].items()}
+    return Code({Path(name): root / name for name in manifest.outputs}, modules)

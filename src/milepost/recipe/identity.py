@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from milepost.errors import UserError, changed_since_named
 from milepost.recipe.blends import hash_corpus
 from milepost.recipe.functions import hash_function
-from milepost.recipe.references import Reference, references, setting
+from milepost.recipe.references import Reference, pinned_hash, references, setting, with_pins
 from milepost.recipe.schema import Recipe, Training
 from milepost.recipe.section import Operational
 from milepost.store import MANIFEST, Manifest, hash_json
@@ -56,7 +57,30 @@ def eval_key(recipe: Recipe, name: str) -> str:
 
 
 def fingerprint(recipe: Training, reference: Reference) -> str:
-    """A hash of what a setting points at."""
+    """Return the hash of what a setting points at: when the recipe was pinned, or else now."""
+    return pinned_hash(recipe, reference) or _hash_now(recipe, reference)
+
+
+def pin_contents[R: Training](recipe: R) -> R:
+    """Hash every local input once. All names and keys then follow from the recipe, whatever is edited."""
+    return with_pins(
+        recipe, {each: fingerprint(recipe, each) for each in references(recipe) if each.is_local}
+    )
+
+
+def require_pinned(recipe: Training, reference: Reference) -> None:
+    """Refuse an input that no longer holds what it did when the recipe was pinned."""
+    if (expected := pinned_hash(recipe, reference)) is None:
+        return
+    try:
+        fault = None if _hash_now(recipe, reference) == expected else "has changed"
+    except (UserError, FileNotFoundError):
+        fault = "has gone or changed"
+    if fault:
+        raise UserError(f"{reference.setting}: {changed_since_named(reference.value, fault)}")
+
+
+def _hash_now(recipe: Training, reference: Reference) -> str:
     if reference.kind == "function":
         return hash_function(reference.value)
     if reference.is_generated:
@@ -64,7 +88,7 @@ def fingerprint(recipe: Training, reference: Reference) -> str:
     if reference.kind == "corpus":
         return hash_corpus(Path(reference.value))
     if reference.kind == "tokenizer":
-        return _hash_tokenizer(Path(reference.value))
+        return hash_tokenizer_files(Path(reference.value))
     if reference.is_checkpoint:
         return hash_json(Manifest.read(Path(reference.value) / MANIFEST).outputs)
     if reference.on_hub or reference.result_of:
@@ -72,7 +96,7 @@ def fingerprint(recipe: Training, reference: Reference) -> str:
     return hash_contents(Path(reference.value))
 
 
-def _hash_tokenizer(path: Path) -> str:
+def hash_tokenizer_files(path: Path) -> str:
     """The files beside a tokenizer.json name its end token and its chat template."""
     folder = path if path.is_dir() else path.parent
     own = sorted(folder.glob("tokenizer*")) if path.is_dir() else [path]

@@ -115,6 +115,14 @@ class _Draft:
         return with_settings(recipe, {("model", "sizes"): earlier.model.sizes})
 
 
+def with_overrides(recipe: AnyRecipe, overrides: Sequence[str]) -> AnyRecipe:
+    """Apply `--set` to a recipe that is loaded already."""
+    draft = _Draft(Path("the recipe"), (), recipe.model_dump())
+    for override in overrides:
+        draft.set(*_parse_override(override), f"--set {override}", Path())
+    return draft.finish()
+
+
 def dump_recipe(recipe: Training) -> str:
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 

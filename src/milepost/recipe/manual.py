@@ -66,7 +66,9 @@ def _rows(
         field = section.model_fields[name]
         outside = operational or Operational in field.metadata
         kinds = (field.annotation, *get_args(field.annotation))
-        if below := next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None):
+        if name != "pins" and (
+            below := next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+        ):
             path = f"{prefix}{name}.{'NAME.' * (get_origin(field.annotation) is dict)}"
             yield from _rows(below, list(below.model_fields), path, outside)
             continue

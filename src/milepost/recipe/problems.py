@@ -1,10 +1,12 @@
 """The sections of a recipe that say which problems are posed, and how."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from milepost.recipe.section import AnyCase, Count, NonNegative, Section, Share
+from milepost.store import hash_file
 
 GENERATED = ("arithmetic",)
 """Sources that are made here and not read."""
@@ -65,3 +67,10 @@ class Prompt(Section):
     """The system message, for problems that bring none."""
     template: dict[str, Any] = Field(default={})
     """Options of the chat template, such as Qwen3's `enable_thinking`."""
+    template_file: str | None = None
+    """A chat template in Jinja, in place of the model's own. The exported model has it too."""
+
+    def as_settings(self) -> dict[str, Any]:
+        """Return these settings as a manifest holds them, with the template's hash in place of its path."""
+        own = {"template_file": hash_file(Path(self.template_file))} if self.template_file else {}
+        return self.model_dump(mode="json", exclude={"template_file"}) | own

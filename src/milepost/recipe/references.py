@@ -14,7 +14,7 @@ from milepost.recipe.document import Keys
 from milepost.recipe.functions import function_file, module_path
 from milepost.recipe.pretraining import BYTES, MOCK, Pretraining
 from milepost.recipe.problems import GENERATED, REWARDS, SHORT_NAMES
-from milepost.recipe.schema import Recipe, Training
+from milepost.recipe.schema import Pin, Recipe, Training
 from milepost.store import MANIFEST
 
 GENERATED_MODEL = "generated"
@@ -29,7 +29,7 @@ _DATA_FILE = re.compile(r".*\.(jsonl?|parquet|arrow|csv|tsv|txt|gz)", re.IGNOREC
 @dataclass(frozen=True)
 class Reference:
     keys: Keys
-    kind: Literal["model", "dataset", "function", "checkpoint", "corpus", "tokenizer"]
+    kind: Literal["model", "dataset", "function", "checkpoint", "corpus", "tokenizer", "template"]
     value: str
 
     @property
@@ -41,6 +41,10 @@ class Reference:
         """Of a loaded recipe, in which every local path is absolute."""
         made_here = self.is_generated or self.result_of
         return self.kind in ("model", "dataset") and not (made_here or Path(self.value).is_absolute())
+
+    @property
+    def is_local(self) -> bool:
+        return not (self.on_hub or self.is_generated or self.result_of)
 
     @property
     def result_of(self) -> str | None:
@@ -81,6 +85,8 @@ def references(recipe: Training) -> Iterator[Reference]:
         yield Reference(("branch",), "checkpoint", recipe.branch)
     if isinstance(recipe, Recipe):
         yield from _problems_and_functions(recipe)
+        if recipe.prompt.template_file:
+            yield Reference(("prompt", "template_file"), "template", recipe.prompt.template_file)
     if isinstance(recipe, Pretraining):
         if recipe.corpus.source != MOCK:
             yield Reference(("corpus", "source"), "corpus", recipe.corpus.source)
@@ -115,13 +121,40 @@ def with_settings[R: Training](recipe: R, changes: dict[Keys, Any]) -> R:
     return type(recipe).model_validate(settings)
 
 
+def pinned_hash(recipe: Training, reference: Reference) -> str | None:
+    pin = recipe.pins.get(reference.setting)
+    return pin.sha256 if pin and pin.path == reference.value else None
+
+
+def with_pins[R: Training](
+    recipe: R, hashes: dict[Reference, str], moved: dict[Reference, str] | None = None
+) -> R:
+    """Pin references to these hashes. `moved` has the new values of those whose files are now elsewhere."""
+    values = {each: (moved or {}).get(each, each.value) for each in hashes}
+    pins = {
+        each.setting: recipe.pins[each.setting] for each in references(recipe) if pinned_hash(recipe, each)
+    }
+    pins |= {each.setting: Pin(path=values[each], sha256=hashes[each]) for each in hashes}
+    changes: dict[Keys, Any] = {each.keys: value for each, value in values.items()}
+    return with_settings(recipe, changes | {("pins",): dict(sorted(pins.items()))})
+
+
+def anchored(reference: Reference, home: Path) -> str:
+    """Return a pinned value with its whole path. The file need not be there any more."""
+    is_module = reference.kind == "function" and ".py:" not in reference.value
+    return reference.value if is_module else str(home / reference.value)
+
+
 def resolve_references[R: Training](recipe: R, homes: dict[Keys, Path]) -> R:
     """Make every local path absolute. `homes` has the folder of the file in which each key was set."""
     changes: dict[Keys, str] = {}
     resolvers = {"function": _resolve_function, "corpus": _resolve_corpus, "tokenizer": _resolve_tokenizer}
-    for reference in references(recipe):
+    pinned = {each: digest for each in references(recipe) if (digest := pinned_hash(recipe, each))}
+    moved = {each: anchored(each, homes.get(each.keys, Path()).resolve()) for each in pinned}
+    for reference in (each for each in references(recipe) if each not in pinned):
         resolve = resolvers.get(reference.kind, _resolve_source)
         changes[reference.keys] = resolve(reference, homes.get(reference.keys, Path()))
+    recipe = with_pins(recipe, pinned, moved)
     if isinstance(recipe, Pretraining) and recipe.corpus.index_maps:
         changes["corpus", "index_maps"] = str(Path(recipe.corpus.index_maps).expanduser().absolute())
     return with_settings(recipe, changes)
@@ -140,6 +173,8 @@ def _resolve_source(reference: Reference, home: Path) -> str:
         )
     if path := _locate(Path(reference.value), reference, home):
         return str(path)
+    if reference.kind == "template":
+        raise UserError(f"prompt.template_file: there is no file {reference.value}.")
     if reference.kind == "dataset" and (name := reference.value.lower()) in (*SHORT_NAMES, *GENERATED):
         return SHORT_NAMES.get(name, name)
     if _HUB_ID.fullmatch(reference.value) and not _DATA_FILE.fullmatch(reference.value):

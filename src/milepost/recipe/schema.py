@@ -134,7 +134,7 @@ class Train(Section):
     keep: Annotated[Count, Operational] = 2
     """How many of the newest checkpoints are kept."""
     async_save: Annotated[bool, Operational] = False
-    """Whether checkpoints are written while training goes on, from a copy in host memory."""
+    """Whether pretraining goes on while a checkpoint is written, from a copy in host memory. RL always waits."""
     parallel_load: Annotated[bool, Operational] = False
     """Whether data-parallel ranks each read a part of the weights in a checkpoint, and exchange the parts."""
     checkpoint_format: Annotated[Literal["torch_dist"], AnyCase, BeforeValidator(_no_zarr), Operational] = (
@@ -226,6 +226,13 @@ class Profile(Section):
     """`torch` writes a host trace and a device trace a rank. `nsys` marks a capture range for Nsight Systems."""
 
 
+class Pin(Section):
+    path: str
+    """The setting's value when it was pinned. With another value the pin is ignored."""
+    sha256: str
+    """The hash of its contents."""
+
+
 class Training(Section):
     """What RL and pretraining have in common, which is all that the trainer knows of a recipe."""
 
@@ -243,6 +250,8 @@ class Training(Section):
     """Several runs: `key.path: [values]` for each combination, or `name: {key.path: value}` for named cells."""
     megatron: dict[str, Any] = {}
     """Further fields of Megatron's model, optimiser and data-parallel configs."""
+    pins: Annotated[dict[str, Pin], Operational] = {}
+    """Milepost writes these into a run's frozen recipe: what each local file held when the run was named."""
 
 
 class Recipe(Training):

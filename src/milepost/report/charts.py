@@ -104,7 +104,8 @@ def _series(metrics: Metrics, key: str) -> dict[int, float]:
 
 
 def _score(run: Run, name: str, metrics: Metrics, axes: Axes) -> None:
-    if live := _series(metrics, f"eval/{name}"):
+    other = run.scored_otherwise(name)
+    if live := {step: score for step, score in _series(metrics, f"eval/{name}").items() if step not in other}:
         axes.plot(list(live), list(live.values()), ".-", color="C1", label="during training")
     if curve := run.curve(name):
         scores = curve.values()

@@ -95,7 +95,8 @@ def _settings(run: Run) -> dict[str, Any]:
 def _whole_recipe(run: Run) -> dict[str, Any]:
     """With hashes in place of paths."""
     sets = {f"eval.{name}.source": r.after.manifest.outputs[PROBLEMS][:12] for name, r in run.results.items()}
-    return _without_seed(run.recipe.model_dump(mode="json")) | sets | _settings(run)
+    sets |= {key: pin.sha256[:12] for key, pin in run.recipe.pins.items() if key not in sets}
+    return _without_seed(run.recipe.model_dump(mode="json", exclude={"pins"})) | sets | _settings(run)
 
 
 def _without_seed(settings: dict[str, Any]) -> dict[str, Any]:

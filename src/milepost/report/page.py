@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from milepost.data import Problem
 from milepost.data.findings import KINDS, place
+from milepost.recipe import dump_recipe
 from milepost.report import wording
 from milepost.report.charts import charts
 from milepost.report.runs import Result, Run
@@ -34,6 +36,7 @@ def render(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["file_name"] = lambda text: Path(text).name if Path(text).is_absolute() else text
     environment.filters["shorten"] = _shorten
     page = environment.get_template(template).render(words=wording, version=version("milepost"), **values)
     return page.encode(errors="replace").decode()
@@ -46,7 +49,7 @@ def run_page(run: Run) -> str:
         grids={name: _grid(result) for name, result in run.results.items()},
         allowance={name: _allowance(result) for name, result in run.results.items()},
         charts=list(charts(run)),
-        recipe_text=run.folder.recipe.read_text(),
+        recipe_text=dump_recipe(run.named({})),
         kinds=KINDS,
         place=place,
         shown_samples=SHOWN_SAMPLES,

@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
-
 from milepost.console import warn
 from milepost.data import read_problems
 from milepost.data.overlap import find_overlap
@@ -15,8 +13,8 @@ from milepost.errors import UserError
 from milepost.evaluation.intervals import Score, paired_gain
 from milepost.evaluation.results import ORIGIN, Evaluation
 from milepost.recipe import AnyRecipe, Recipe, eval_key
-from milepost.recipe.document import Document
-from milepost.recipe.pretraining import kind_of
+from milepost.recipe.frozen import read_frozen
+from milepost.recipe.references import pinned_hash, references, with_pins
 from milepost.store import MANIFEST, Manifest, RunFolder, manifest_path
 
 BUNDLE = "bundle.json"
@@ -61,15 +59,7 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> Self:
         folder = RunFolder(path.resolve())
-        if not folder.recipe.is_file():
-            raise UserError(f"{path} is not a run's folder: it has no recipe.yaml. Unpack a bundle first.")
-        try:
-            settings = Document.read(folder.recipe).settings
-            recipe = kind_of(settings).model_validate(settings)
-        except ValidationError:
-            raise UserError(
-                f"{folder.recipe} is not a run's frozen recipe, or is of a later Milepost."
-            ) from None
+        recipe = read_frozen(folder)
         if (folder.path / BUNDLE).exists():
             packed = Manifest.read(folder.path / BUNDLE).details
             return cls(folder, packed["name"], recipe, packed["keys"])
@@ -78,6 +68,14 @@ class Run:
             {each: _key(folder, recipe, each) for each in recipe.eval} if isinstance(recipe, Recipe) else {}
         )
         return cls(folder, name, recipe, keys)
+
+    def named(self, functions: dict[str, str]) -> AnyRecipe:
+        """Return the recipe with file names in place of paths. `functions` has other names, by their hashes."""
+        hashes = {
+            each: digest for each in references(self.recipe) if (digest := pinned_hash(self.recipe, each))
+        }
+        moved = {each: functions.get(digest) or Path(each.value).name for each, digest in hashes.items()}
+        return with_pins(self.recipe, hashes, moved)
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
@@ -127,6 +125,12 @@ class Run:
         steps = {path.parent.name.removeprefix(kind): path.parent for path in manifests}
         return dict(sorted((int(step), folder) for step, folder in steps.items() if step.isdecimal()))
 
+    def scored_otherwise(self, name: str) -> set[int]:
+        """Return the steps at which training scored this set while it had other problems or another protocol."""
+        live = self.folder.path.glob(f"eval/{name}-{'[0-9a-f]' * 8}/live*/{MANIFEST}")
+        steps = {path.parent.name.removeprefix("live") for path in live}
+        return set(map(int, filter(str.isdecimal, steps))) - self.evaluated(name, "live").keys()
+
     def curve(self, name: str) -> dict[int, Score]:
         """The score of each exported model that was evaluated as the first was."""
         evaluations = {step: Evaluation.read(folder) for step, folder in self.evaluated(name).items()}
@@ -152,8 +156,13 @@ class Run:
 
     @cached_property
     def attempts(self) -> list[dict[str, Any]]:
-        text = self.folder.attempts.read_text() if self.folder.attempts.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        attempts, file = [], self.folder.attempts
+        for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1):
+            try:
+                attempts.append(dict(json.loads(line)))
+            except (ValueError, TypeError):
+                warn(f"{file}, line {number} is damaged, so that start of training is lost to the report.")
+        return attempts
 
 
 def protocol_differences(one: Evaluation, other: Evaluation) -> list[str]:
@@ -170,12 +179,16 @@ def protocol_differences(one: Evaluation, other: Evaluation) -> list[str]:
 
 
 def _key(folder: RunFolder, recipe: Recipe, name: str) -> str:
-    protocol = recipe.eval[name]
-    files = [Path(protocol.source), Path((protocol.reward or "").rpartition(":")[0])]
-    if not (gone := [file for file in files if file.is_absolute() and not file.exists()]):
+    if all(
+        pinned_hash(recipe, each)
+        for each in references(recipe)
+        if each.is_local and each.keys[:2] == ("eval", name)
+    ):
         return eval_key(recipe, name)
-    # The key is a hash of these files, so without them only a set with one protocol can be told.
+    # The key is a hash of files that were not recorded and have gone, so only a set with one protocol can be told.
     found = list((folder.path / "eval").glob(f"{name}-{'[0-9a-f]' * 8}"))
     if len(found) != 1:
-        raise UserError(f"{gone[0]} is missing, and is needed to tell which evaluation of {name} is current.")
+        raise UserError(
+            f"The files of eval.{name} are missing, and are needed to tell which evaluation is current."
+        )
     return found[0].name

@@ -8,19 +8,19 @@ from milepost.recipe import Pretraining, Recipe
 from milepost.report import wording
 from milepost.report.page import run_page
 from milepost.report.runs import Run
-from milepost.store import write_atomically, write_json
+from milepost.store import Manifest, hash_file, write_atomically, write_json
 
 
 def write_report(path: Path) -> list[str]:
-    """Returns the lines to print. scores.json comes last, and only when every set has its score."""
+    """Return the lines to print. scores.json is written only when every set has its score, and is never removed."""
     run, lines = Run.read(path), []
-    run.folder.scores.unlink(missing_ok=True)
-    run.folder.report.unlink(missing_ok=True)
-    write_atomically(run.folder.report, run_page(run))
-    steps = run.recipe.train.last_step
+    page, steps = run_page(run), run.recipe.train.last_step
+    run.folder.reported.unlink(missing_ok=True)
+    write_atomically(run.folder.report, page)
+    written = [run.folder.report]
     if run.unscored:
         warn(
-            f"No score for {', '.join(run.unscored)}, and so no {run.folder.scores.name}: "
+            f"No score for {', '.join(run.unscored)}, and so no {'new ' * run.folder.scores.exists()}scores.json: "
             f"a score needs evaluations of step 0 and of step {steps}."
         )
     else:
@@ -28,8 +28,9 @@ def write_report(path: Path) -> list[str]:
             name: {"before": asdict(r.before.score), "after": asdict(r.after.score), "gain": asdict(r.gain)}
             for name, r in run.results.items()
         }
-        write_json(run.folder.path / "scores" / f"step{steps}.json", scores)
-        write_json(run.folder.scores, scores)
+        written += [run.folder.path / "scores" / f"step{steps}.json", run.folder.scores]
+        for file in written[1:]:
+            write_json(file, scores)
     for result in run.results.values():
         lines.append(wording.headline(result))
         for when, evaluation in (("before", result.before), ("after ", result.after)):
@@ -40,6 +41,8 @@ def write_report(path: Path) -> list[str]:
         lines.append(wording.loss_headline(run.losses("validation"), run.losses("test")))
     elif not run.keys:
         lines.append("The recipe has no evaluation set, so there are curves but no score.")
+    outputs = {str(file.relative_to(run.folder.path)): hash_file(file) for file in written}
+    Manifest(step="report", outputs=outputs, details={"summary": lines}).write(run.folder.reported)
     if isinstance(run.recipe, Recipe) and not run.unscored:
         lines.append(f"Scores: {path / run.folder.scores.name}")
     return [*lines, f"Report: {path / run.folder.report.name}"]

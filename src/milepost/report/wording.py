@@ -1,5 +1,7 @@
 """Results in words, the same on the console and on the page."""
 
+from pathlib import PurePath
+
 from milepost.data.findings import describe
 from milepost.evaluation.intervals import Score
 from milepost.evaluation.results import Evaluation
@@ -49,6 +51,10 @@ def cautions(result: Result) -> list[str]:
     if result.before.gives_partial_credit or result.after.gives_partial_credit:
         before, after = (each.summary["mean_reward"] for each in (result.before, result.after))
         notes.append(f"The mean reward went from {before:.3g} to {after:.3g}. {THRESHOLD}")
+    if len({each.manifest.inputs["prompts"] for each in (result.before, result.after)}) > 1:
+        notes.append(
+            "The prompts had other tokens after training than before it, so the chat template changed."
+        )
     if result.twins:
         notes.append(
             f"{len(result.twins):,} of the {len(result.before.problems):,} problems were also trained on."
@@ -87,7 +93,7 @@ def protocol(evaluation: Evaluation) -> str:
         *([f"top-k {settings['top_k']}"] if settings["top_k"] else []),
         f"at most {settings['max_tokens']:,} tokens",
         *(f"{option} {value}" for option, value in settings["template"].items()),
-        f"reward {settings['reward']}",
+        f"reward {PurePath(settings['reward']).name}",
         f"{settings['engine']} engine",
         *([f"precision {settings['precision']}"] if "precision" in settings else []),
         *(f"{name} {value}" for name, value in numerical_options(settings).items()),

@@ -20,7 +20,10 @@ def train(
         journal = stack.enter_context(Journal(folder, recipe))
         run = Run(recipe, folder, start, nodes, stack)
         journal.begin(run.step, run.history, nodes)
-        step, steps, eval_every = run.step, recipe.train.last_step, recipe.train.eval_every
+        step, steps = run.step, recipe.train.last_step
+        if unscored := run.unscored(journal.history):
+            with journal.reopen() as metrics, journal.phase("eval"):
+                metrics |= run.evaluate_again(step, unscored)
         stopping = step >= steps
         while not stopping:
             step += 1
@@ -30,21 +33,18 @@ def train(
                 with journal.phase("train"), run.watch.training(step, metrics):
                     metrics |= rollout.metrics() | run.learn(rollout)
                 guards.check(recipe, journal.history)
-                stopping = step == steps or must_stop()
-                # Near the time limit the checkpoint must not wait for an evaluation.
-                evaluating = (
-                    eval_every is not None and step % eval_every == 0 and (step == steps or not stopping)
-                )
+                stopping = must_stop() or step == steps
+                journal.write()
                 with journal.phase("save"):
                     run.save(step, even_if_not_due=stopping)
+                # A run that is asked to stop leaves its evaluation to the next start.
+                evaluating = run.is_evaluated(step) and (step == steps or not stopping)
                 if evaluating or not stopping:
                     with journal.phase("send"):
                         run.send_weights()
                 if evaluating:
                     with journal.phase("eval"):
                         metrics |= run.evaluate(step)
-            # After the step's line is written, so that no checkpoint is ever ahead of the metrics.
-            run.saves.commit(wait=stopping)
         run.watch.check_end(step)
         if not any(row["signal"] for row in journal.history):
             warn(f"No step had a gradient from the reward. {guards.explain_silence(recipe, journal.history)}")

@@ -9,20 +9,24 @@ from typing import Any
 
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
+from milepost.console import warn
 from milepost.data import Chat, read_problems
+from milepost.errors import UserError
 from milepost.evaluation import sample_and_grade
 from milepost.grading import Grader
-from milepost.recipe import Recipe, eval_key
+from milepost.recipe import Recipe, eval_key, run_record
 from milepost.rl.learner import Learner
 from milepost.rl.sampler import Sampler
 from milepost.rl.samples import Rollout
 from milepost.rl.turns import Turns
 from milepost.rollout.buckets import Shipment
 from milepost.rollout.start import start_fleet
-from milepost.store import RunFolder, write_atomically
+from milepost.store import RunFolder, hash_json, write_atomically
+from milepost.store.contents import Unchanged
 from milepost.trainer.group import TrainerGroup
 from milepost.trainer.saves import Saves
 from milepost.trainer.watch import Watch
+from milepost.weights.provenance import require_as_made
 
 _AHEAD = "next_rollout.npz"
 
@@ -43,6 +47,10 @@ class Run:
         self, recipe: Recipe, folder: RunFolder, start: Start, nodes: Nodes, stack: ExitStack
     ) -> None:
         self.recipe, self.folder = recipe, folder
+        # The weights are checked before they are read, and the files must stay so until all have read them.
+        reading = Unchanged(start.hf, start.engine)
+        for model in dict.fromkeys(filter(None, (start.hf, start.engine, start.converted))):
+            require_as_made(model, own_template=bool(recipe.prompt.template_file))
         placement = Placement.of_training(recipe)
         self.trainer = TrainerGroup(nodes, placement, recipe)
         shared = placement.colocated and nodes.device != "cpu"
@@ -56,7 +64,9 @@ class Run:
         self.trainer.build(start.hf, start.converted)
         if recipe.algorithm.kl is not None:
             self.trainer.keep_reference()
-        self.saves = Saves(folder, self.trainer, recipe.train, start.hf)
+        # Nothing that could fail may come between a save and its manifest, so it has nothing to overlap with.
+        at_once = recipe.train.model_copy(update={"async_save": False})
+        self.saves = Saves(folder, self.trainer, at_once, start.hf, recipe.prompt.template_file)
         self.step, self.drawn = 0, 0
         self.history: list[dict[str, Any]] = []
         self.ahead: Future[Rollout] | None = None
@@ -68,6 +78,7 @@ class Run:
             self.engines = start_fleet(nodes, placement, recipe, start.engine, folder.logs)
         shipment = Shipment(start.hf, recipe.rollout.fp8, int(recipe.rollout.bucket_mib * 2**20))
         self.engines.connect(self.turns, shipment, stale=self.step > 0)
+        reading.check()
         grader = stack.enter_context(Grader(recipe.reward))
         self.sampler = Sampler(
             recipe, read_problems(folder.problems), self.chat, grader, self.engines, folder.progress.touch
@@ -90,23 +101,43 @@ class Run:
         return self.learner.learn(rollout)
 
     def save(self, step: int, *, even_if_not_due: bool) -> None:
-        """A rollout sampled ahead is saved too: the weights that sampled it are gone."""
+        """Write a whole checkpoint, with any rollout that was sampled ahead: the weights that sampled it are gone."""
         if even_if_not_due or self.saves.is_due(step):
             files = {_AHEAD: self.ahead.result().to_bytes()} if self.ahead else {}
-            self.saves.begin(step, {"drawn": self.drawn}, files)
+            self.saves.begin(step, {"drawn": self.drawn, "sampling": _sampling_key(self.recipe)}, files)
         else:
             self.saves.snapshot(step)
+        self.saves.commit(wait=True)
 
     def send_weights(self) -> None:
         if self.ahead:
             self.ahead.result()
         self.turns.give_to_engines(self.engines)
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        """On the running engines, so with FP8 weights if they sample with those."""
+    def is_evaluated(self, step: int) -> bool:
+        return bool(step and self.recipe.train.eval_every and step % self.recipe.train.eval_every == 0)
+
+    def unscored(self, history: list[dict[str, Any]]) -> list[str]:
+        """Return the sets whose evaluation was cut short after the checkpoint that the run resumes from."""
+        due = self.recipe.eval if self.is_evaluated(self.step) else ()
+        return [name for name in due if history[-1].get(f"eval/{name}") is None]
+
+    def evaluate_again(self, step: int, names: list[str]) -> dict[str, float | None]:
+        """Make up for those evaluations. One that cannot be graded must not keep the run from ever going on."""
+        scores: dict[str, float | None] = {}
+        for name in names:
+            try:
+                scores |= self.evaluate(step, [name])
+            except UserError as error:
+                warn(f"Step {step} has no score on {name}, and training goes on. {error}")
+                scores[f"eval/{name}"] = None
+        return scores
+
+    def evaluate(self, step: int, names: list[str] | None = None) -> dict[str, float]:
+        """Score the running engines, so with FP8 weights if they sample with those."""
         scores = {}
-        for name, protocol in self.recipe.eval.items():
-            key = eval_key(self.recipe, name)
+        for name in names or self.recipe.eval:
+            key, protocol = eval_key(self.recipe, name), self.recipe.eval[name]
             problems = read_problems(self.folder.eval_problems(key))
             folder = self.folder.evaluation(key, step).with_name(f"live{step}")
             # Responses from before a restart may have come from other weights.
@@ -120,6 +151,19 @@ class Run:
             return
         self.history = saved.history()
         self.step, self.drawn = saved.step, saved.state["drawn"]
-        if self.recipe.rollout.ahead and (saved.folder / _AHEAD).exists():
+        is_own = saved.folder == self.folder.checkpoint(saved.step)
+        would_sample_it = is_own or saved.state.get("sampling") == _sampling_key(self.recipe)
+        if self.recipe.rollout.ahead and (saved.folder / _AHEAD).exists() and would_sample_it:
             self.ahead = Future()
             self.ahead.set_result(Rollout.from_bytes((saved.folder / _AHEAD).read_bytes()))
+
+
+def _sampling_key(recipe: Recipe) -> str:
+    """Return a hash of what decides a rollout besides the weights. A branch may differ from its parent in any of it."""
+    record = run_record(recipe)
+    settings = {
+        key: value for key, value in record.settings.items() if key not in ("train", "megatron", "algorithm")
+    }
+    learning = ("branch", "algorithm.advantage", "algorithm.policy_loss")
+    inputs = {key: value for key, value in record.inputs.items() if key not in learning}
+    return hash_json([settings, inputs, recipe.algorithm.resample])

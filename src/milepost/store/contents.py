@@ -5,28 +5,67 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from milepost.errors import UserError
 from milepost.store.files import write_atomically
 from milepost.store.hashes import hash_file, hash_json
 from milepost.store.manifest import MANIFEST
 
+DAMAGED = "damaged-"
+"""Before the name of what was put aside."""
 REMEMBER_FROM_BYTES = 64 << 20
 _NOT_READ = (".md", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".log")
 
 
 def hash_contents(path: Path) -> str:
     """Of a folder, hidden files do not count. Nor, of a model, do notes, pickles and subfolders."""
-    if path.is_file():
-        return _remembered(path)
-    is_model = (path / "config.json").exists() and any(path.glob("*.safetensors"))
-    files = sorted(
-        file.relative_to(path)
-        for file in path.glob("*" if is_model else "**/*")
-        if file.is_file() and file.name != MANIFEST and not (is_model and file.suffix in _NOT_READ)
-    )
-    files = [file for file in files if not any(part.startswith(".") for part in file.parts)]
+    return _remembered(path) if path.is_file() else hash_json(hash_files(path))
+
+
+def hash_files(folder: Path) -> dict[str, str]:
+    """Return the hash of each file that counts, by its path from `folder`."""
+    files = _counted(folder)
     with ThreadPoolExecutor() as pool:
-        hashes = pool.map(_remembered, (path / file for file in files))
-        return hash_json(dict(zip(map(str, files), hashes, strict=True)))
+        names = (str(file.relative_to(folder)) for file in files)
+        return dict(zip(names, pool.map(_remembered, files), strict=True))
+
+
+class Unchanged:
+    """Notices a write to files that are being read, also one that is taken back. Make it before they are hashed."""
+
+    def __init__(self, *paths: Path) -> None:
+        files = (file for path in paths for file in ([path] if path.is_file() else _counted(path)))
+        self.stamps = {file: _stamp(file) for file in files}
+
+    def check(self) -> None:
+        for file, stamp in self.stamps.items():
+            if _stamp(file) != stamp:
+                raise UserError(
+                    f"{file.resolve()} was written to while it was being read, so nothing made from it since is "
+                    "kept. Run the same command again."
+                )
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return ()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def _counted(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise UserError(f"There is no {folder}.")
+    is_model = (folder / "config.json").exists() and any(folder.glob("*.safetensors"))
+    return sorted(
+        file
+        for file in folder.glob("*" if is_model else "**/*")
+        if file.is_file()
+        and file.name != MANIFEST
+        and not (is_model and file.name.startswith(DAMAGED))
+        and not (is_model and file.suffix in _NOT_READ)
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    )
 
 
 def _remembered(path: Path) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from milepost.console import warn
 from milepost.errors import UserError
 
 
@@ -31,8 +32,11 @@ def write_json(path: Path, value: object) -> None:
 
 def link(path: Path, target: Path) -> None:
     """Point `path` at `target`, by a relative link so that the tree can be moved."""
+    if path.is_dir() and not path.is_symlink():
+        copy = path.rename(path.with_name(f"{path.name}-copy-{uuid.uuid4().hex[:4]}"))
+        warn(f"{path} should be a link, and `cp -L` makes it a folder. That is now {copy.name}, and can go.")
     partial = _beside(path)
-    partial.symlink_to(os.path.relpath(target, path.parent))
+    partial.symlink_to(os.path.relpath(target.parent.resolve() / target.name, path.parent.resolve()))
     partial.replace(path)
 
 

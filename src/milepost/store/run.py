@@ -1,11 +1,19 @@
 """Where each file of a run lives."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from milepost.errors import UserError
 from milepost.store.manifest import MANIFEST
+
+# The files of an evaluation's folder.
+PROBLEMS = "problems.jsonl"
+RESPONSES = "responses.jsonl"
+STARTED = "started.json"
+"""What the responses in the folder are sampled from, written before the first of them."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,16 @@ class RunFolder:
     def record(self) -> Path:
         """A manifest of what determines the run's result: its settings and the hashes of its inputs."""
         return self.path / "run.json"
+
+    @property
+    def code(self) -> Path:
+        """The copies of the user's functions, one folder each."""
+        return self.path / "code"
+
+    @property
+    def template(self) -> Path:
+        """The copy of `prompt.template_file`."""
+        return self.path / "chat_template.jinja"
 
     @property
     def metrics(self) -> Path:
@@ -42,6 +60,11 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def reported(self) -> Path:
+        """The manifest of the report and the scores."""
+        return self.path / f"report.{MANIFEST}"
 
     @property
     def logs(self) -> Path:
@@ -109,11 +132,38 @@ class RunFolder:
     def exported_steps(self) -> list[int]:
         return _finished(self.path / "models")
 
+    def forget_trained(self, after: int) -> None:
+        """Remove the records of steps that are about to be trained again."""
+        for record in self.trained(0).parent.glob("step*.json"):
+            if (step_of(record.with_suffix("")) or 0) > after:
+                record.unlink()
+
+    def read_progress(self) -> dict[str, Any]:
+        """Nothing depends on this file, so a damaged one counts as none."""
+        try:
+            return dict(json.loads(self.progress.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
     def read_metrics(self) -> list[dict[str, Any]]:
         """One row a step. A last line that a kill cut short is left out."""
-        text = self.metrics.read_text() if self.metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        content = self.metrics.read_bytes() if self.metrics.exists() else b""
+        rows = []
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):
+            try:
+                rows.append({"step": (row := json.loads(line))["step"]} | row)
+            except (ValueError, TypeError, KeyError):
+                raise UserError(
+                    f"{self.metrics}, line {number} is damaged. The command that began the run restores it."
+                ) from None
+        return rows
+
+
+def step_of(path: Path) -> int | None:
+    """Return N for a name that is exactly `stepN`. Others, such as `step4-keep`, are the user's."""
+    return int(found[1]) if (found := re.fullmatch(r"step(0|[1-9][0-9]*)", path.name)) else None
 
 
 def _finished(folder: Path) -> list[int]:
-    return sorted(int(path.parent.name.removeprefix("step")) for path in folder.glob(f"step*/{MANIFEST}"))
+    steps = (step_of(path.parent) for path in folder.glob(f"step*/{MANIFEST}"))
+    return sorted(step for step in steps if step is not None)

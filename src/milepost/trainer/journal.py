@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from milepost.cluster.workers import Nodes
 from milepost.console import duration, say
-from milepost.errors import GuardError, explained
+from milepost.errors import GuardError, UserError, explained
 from milepost.recipe import Training
 from milepost.store import RunFolder, write_atomically, write_json
 from milepost.trainer.provenance import record_attempt
@@ -48,7 +48,14 @@ class Journal:
     def begin(self, step: int, history: list[dict[str, Any]], nodes: Nodes) -> None:
         """`history` is the checkpoint's. Lines past it are dropped, as those steps will be taken again."""
         self.history = history
+        with suppress(
+            UserError
+        ):  # A step's line grows after its checkpoint, by the evaluation that follows it.
+            later = self.run.read_metrics()[step - 1 : step]
+            if history and later and _untimed(history[-1]).items() <= later[0].items():
+                history[-1] = later[0]
         write_atomically(self.run.metrics, "".join(map(_line, self.history)))
+        self.run.forget_trained(after=step)
         record_attempt(self.run, step, nodes)
         if self.logging.tensorboard:
             self.tensorboard = start_tensorboard(self.run, step)
@@ -56,15 +63,32 @@ class Journal:
     @contextmanager
     def step(self, step: int) -> Iterator[dict[str, Any]]:
         """Fill the row that this yields. It is written when the step ends, or when a guard ends it."""
-        row: dict[str, Any] = {"step": step, "seconds": 0.0}
-        self.history.append(row)
-        began = time.monotonic()
+        self.history.append(row := {"step": step, "seconds": 0.0})
+        self.began, self.offset = time.monotonic(), self.run.metrics.stat().st_size
         try:
             yield row
         except GuardError:
-            self._write(row, began)
+            self._finish(row)
             raise
-        self._write(row, began)
+        self._finish(row)
+
+    @contextmanager
+    def reopen(self) -> Iterator[dict[str, Any]]:
+        """Add to the row of the step that the run resumes after."""
+        row = self.history[-1]
+        self.began = time.monotonic() - row["seconds"]
+        self.offset = sum(len(_line(earlier)) for earlier in self.history[:-1])
+        yield row
+        self._finish(row)
+
+    def write(self) -> None:
+        """Write the step's line as it stands, in place of an earlier one. A checkpoint takes its metrics from there."""
+        (row := self.history[-1])["seconds"] = round(time.monotonic() - self.began, 3)
+        with self.run.metrics.open("a") as file:
+            file.truncate(self.offset)
+            file.write(_line(row))
+            file.flush()
+            os.fsync(file.fileno())
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -77,15 +101,11 @@ class Journal:
         self.progress = {"step": step, "phase": phase}
         write_json(self.run.progress, self.progress)
 
-    def _write(self, row: dict[str, Any], began: float) -> None:
-        row["seconds"] = round(time.monotonic() - began, 3)
-        with self.run.metrics.open("a") as file:
-            file.write(_line(row))
-            file.flush()
-            os.fsync(file.fileno())
+    def _finish(self, row: dict[str, Any]) -> None:
+        self.write()
         if self.wandb is not None:
             self.wandb.log(row)
-        values = {name: value for name, value in row.items() if name != "step"}
+        values = {name: value for name, value in row.items() if name != "step" and value is not None}
         for name, value in values.items() if self.tensorboard is not None else ():
             self.tensorboard.add_scalar(name, value, row["step"])
         measured = any(name == "validation_loss" or name.startswith("eval/") for name in row)
@@ -93,11 +113,19 @@ class Journal:
             self._show(row)
 
     def _show(self, row: dict[str, Any]) -> None:
-        shown = [f"{name} {row[name]:{style}}" for name, style in _SHOWN.items() if name in row]
-        shown += [f"{name} {value:.1%}" for name, value in row.items() if name.startswith("eval/")]
+        shown = [f"{name} {row[name]:{style}}" for name, style in _SHOWN.items() if row.get(name) is not None]
+        shown += [
+            f"{name} {value:.1%}"
+            for name, value in row.items()
+            if name.startswith("eval/") and value is not None
+        ]
         left = (self.steps - row["step"]) * fmean(past["seconds"] for past in self.history[-_RECENT:])
         progress = f"step {row['step']:>{len(str(self.steps))}}/{self.steps}"
         say("  ".join([progress, *shown, duration(row["seconds"]), f"({duration(left)} left)"]))
+
+
+def _untimed(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name != "seconds"}
 
 
 def _line(row: dict[str, Any]) -> str:

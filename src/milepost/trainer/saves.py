@@ -2,16 +2,19 @@
 
 import json
 import shutil
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from milepost.console import say, warn
-from milepost.errors import UserError
+from milepost.errors import UserError, changed_since_named
 from milepost.recipe.schema import Train
-from milepost.store import MANIFEST, Manifest, RunFolder, hash_file, write_atomically
+from milepost.store import MANIFEST, Manifest, RunFolder, hash_file, hash_json, write_atomically
+from milepost.store.run import step_of
 from milepost.trainer.group import TrainerGroup
-from milepost.weights import copy_description
+from milepost.weights.description import read_description, with_config
+from milepost.weights.provenance import TEMPLATE
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,14 @@ class Saved:
 class Saves:
     """A checkpoint exists once its manifest does. Weights, optimiser and the loop's state commit together."""
 
-    def __init__(self, run: RunFolder, trainer: TrainerGroup, train: Train, hf: Path) -> None:
+    def __init__(
+        self, run: RunFolder, trainer: TrainerGroup, train: Train, hf: Path, template: str | None = None
+    ) -> None:
+        """`template` is the file of a chat template that takes the place of the model's."""
         self.run, self.trainer, self.train, self.hf = run, trainer, train, hf
+        self.description = with_config(read_description(hf))
+        if template:
+            self.description[TEMPLATE] = Path(template).read_bytes().removeprefix(BOM_UTF8)
         self.inputs = {"run": hash_file(run.record)}
         self.unfinished: list[tuple[Saved, dict[str, Any]]] = []
 
@@ -44,7 +53,7 @@ class Saves:
     def resume(self) -> Saved | None:
         """Load the newest whole checkpoint. A damaged one is moved aside, and a torn one removed."""
         for folder in (*self.run.checkpoints.glob("step*"), *self.run.path.glob("snapshots/step*")):
-            if not (folder / MANIFEST).exists():
+            if step_of(folder) is not None and not (folder / MANIFEST).exists():
                 shutil.rmtree(folder)
         for step in reversed(self.run.saved_steps()):
             folder = self.run.checkpoint(step)
@@ -62,7 +71,10 @@ class Saves:
         return None
 
     def branch(self, folder: Path) -> Saved:
-        """Load another run's checkpoint."""
+        """Load another run's checkpoint, if it is the one that this run was named with."""
+        found = hash_json(Manifest.read(folder / MANIFEST).outputs)
+        if Manifest.read(self.run.record).inputs.get("branch", found) != found:
+            raise UserError(changed_since_named(folder))
         self._require_whole(folder)
         return self.load(folder)
 
@@ -122,7 +134,8 @@ class Saves:
         _remove(saved.folder)
         saved.folder.mkdir(parents=True)
         self.trainer.call("begin_save", saved.folder, optimizer, self.train.async_save)
-        copy_description(self.hf, saved.folder / "hf")
+        for name, content in self.description.items():
+            write_atomically(saved.folder / "hf" / name, content)
         self.unfinished.append((saved, self.trainer.call("counters")[0]))
 
     def _require_whole(self, folder: Path) -> None:

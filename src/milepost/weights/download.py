@@ -7,10 +7,10 @@ from pathlib import Path
 from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
 
 from milepost.console import say
-from milepost.errors import UserError
+from milepost.errors import UserError, changed_since_named
 from milepost.models import CONFIG, is_known, read_config
 from milepost.store import Manifest
-from milepost.store.contents import hash_contents
+from milepost.store.contents import Unchanged, hash_contents
 from milepost.store.hub import explained, resolve_revision
 from milepost.weights.description import PATTERNS, read_description
 from milepost.weights.output import check_space, claimed, read_claim
@@ -18,8 +18,12 @@ from milepost.weights.shards import INDEX, SINGLE, no_weights, read_index, read_
 from milepost.weights.source import Source
 
 
-def download(source: str | Path, folder: Path, revision: str = "main") -> None:
-    """A folder keeps the commit that `revision` named when it was first made, wherever the branch moves."""
+def download(source: str | Path, folder: Path, revision: str = "main", expect: str | None = None) -> None:
+    """Link a model's files from `folder`.
+
+    A folder keeps the commit that `revision` named when it was first made, wherever the branch moves. `expect` is
+    the hash that a run's local model must have, of which all but the weights is copied.
+    """
     source, claim = str(source), read_claim(folder)
     from_hub_before = claim.get("source") == source and claim["commit"]  # DIR may be named like the model.
     if not from_hub_before and (Path(source).exists() or source.startswith(("/", "."))):
@@ -32,23 +36,30 @@ def download(source: str | Path, folder: Path, revision: str = "main") -> None:
         commit = claim["commit"] if pinned else resolve_revision(source, revision)
         with explained(source):
             files = _fetch(source, commit)
+    if expect and not files.is_dir():
+        raise UserError(changed_since_named(files, "has gone"))
+    reading = Unchanged(files) if files.is_dir() and not commit else Unchanged()
+    if expect and hash_contents(files) != expect:
+        raise UserError(changed_since_named(files))
     names = _checked_files(files)
+    copies = read_description(files) if expect else {}
+    linked = [name for name in names if name not in copies]
 
     with claimed(
         folder, "download", names, [files], source=source, requested=revision, commit=commit
     ) as output:
-        stale = [name for name in names if not _links(folder / name, files / name)]
-        if stale:
+        stale = [name for name in linked if not _links(folder / name, files / name)]
+        if stale := stale + [name for name in copies if (folder / name).is_symlink()]:
             output.remove(stale)
-        for name in stale:
+        for name in set(stale) - copies.keys():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).symlink_to(files / name)
         with ThreadPoolExecutor() as pool:
-            hashes = pool.map(_published_hash if commit else hash_contents, (files / name for name in names))
+            hashes = pool.map(_published_hash if commit else hash_contents, (files / name for name in linked))
+        outputs = dict(zip(linked, hashes, strict=True))
+        reading.check()
         settings = {"source": source, "revision": commit}
-        output.finish(
-            Manifest(step="download", settings=settings, outputs=dict(zip(names, hashes, strict=True))), {}
-        )
+        output.finish(Manifest(step="download", settings=settings, outputs=outputs), copies)
     say(f"download: {folder} is {source}" + (f" at {commit}" if commit else ""))
 
 
