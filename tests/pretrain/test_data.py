@@ -142,7 +142,7 @@ def test_the_steps_name_the_run_and_stopping_early_does_not(tmp_path):
         ("hyena_7b", "train.checkpoint_format=zarr", "should be torch_dist: .* zarr"),
         ("hyena_7b", "keep_optimizer=true", "needs a checkpoint"),
         ("hyena_tiny", "train.fp8=true", "needs Transformer Engine"),
-        ("llama3_8b", "corpus.batch=510", r"no multiple of DP 4 .*512 works"),
+        ("llama3_8b", "corpus.batch=511", r"no multiple of DP 2 .*512 works"),
         ("llama3_8b", "rollout.prompts=2", "It is for RL"),
         ("llama3_8b", "train.epochs=2", "train.epochs is for RL"),
         ("quickstart", "train.precision=fp16", "RL cannot afford"),

@@ -21,9 +21,11 @@ def install():
 
 def _sleep(worker, level):
     """Lose the weights, as a GPU does. What would touch freed memory there fails an assertion here."""
-    assert level == 2, "Level 1 would keep a copy of the old weights on the host."
+    assert level == 2 or not hasattr(worker, "has_slept"), "Level 1 copies the weights to the host."
+    worker.has_slept = True
     _freed.update(("weights", "kv_cache"))
-    zero_weights(worker.get_model())
+    if level == 2:
+        zero_weights(worker.get_model())
 
 
 def _wake_up(_, tags):

@@ -167,6 +167,12 @@ def _host_bytes(recipe: AnyRecipe, model: Architecture, engine: Parts) -> Parts:
             rank["reference"] = 2 * weights
         if parks(recipe):
             rank["parked"] = weights + (0 if train.offload_optimizer else optimizer)
+        if (
+            colocated and recipe.rollout.engine == "vllm"
+        ):  # The first engine's, while the first update is proved.
+            rank["engine"] = int(
+                engine["weights"] * min(1, recipe.rollout.engine_devices / recipe.cluster.devices)
+            )
         if colocated and recipe.rollout.routing_replay and recipe.rollout.engine == "sglang":
             cached = cache_bytes(recipe, engine) // max(1, _token_bytes(recipe, model))
             rank["routes"] = cached * model.layers * model.top_k * 4  # SGLang keeps them for its whole cache.

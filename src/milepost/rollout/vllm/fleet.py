@@ -43,7 +43,10 @@ class VllmFleet(ServedFleet[Client]):
         return client.generate(request, sampling, raw_logprobs(self.recipe), self.version, rank)
 
     def _release(self, client: Client) -> None:
-        client.post("/sleep?level=2")  # Level 1 would keep a copy of the old weights on the host.
+        # Level 1 keeps a copy of the weights on the host. The proof at start-up needs that once: vLLM overwrites
+        # weights only with zeros, and discarded ones come back as zeros too, so a missed part would look the same.
+        is_proved_next = client is self.servers[0].client and not self.updates
+        client.post(f"/sleep?level={1 if is_proved_next else 2}")
 
     def _resume_weights(self, client: Client) -> None:
         client.post("/wake_up?tags=weights")
