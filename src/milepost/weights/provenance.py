@@ -16,7 +16,7 @@ def added_files(folder: Path) -> list[str]:
         listed = Manifest.read(folder / MANIFEST).outputs
     except UserError:
         return []
-    return [name for name in description_files(folder) if name not in listed]
+    return [name for name in description_files(folder) if name not in listed and (folder / name).exists()]
 
 
 def require_as_made(folder: Path, *, own_template: bool = False) -> None:
