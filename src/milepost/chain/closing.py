@@ -27,11 +27,10 @@ class Closing:
         self.interrupted = False
 
     def expect(self, kind: str, name: str, runs: list[Run], files: list[Path]) -> None:
-        if not self.targets:
-            self._install()
         self.targets[kind, name] = runs, files
 
-    def _install(self) -> None:
+    def install(self) -> None:
+        """Call this while the workflow is parsed. Later, asyncio has a handler of its own in place."""
         from snakemake.scheduling.job_scheduler import JobScheduler
 
         atexit.register(self._close)

@@ -70,6 +70,8 @@ class Graph(OpenRuns):
         self.checkpoints = checkpoints
         slurm_plugins.install()
         self.closing = Closing(workflow, self.jobs)
+        if self.writes:
+            self.closing.install()
         self.scored: dict[Path, list[int]] = {}
 
     def recipe_names(self) -> list[str]:
