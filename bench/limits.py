@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from milepost.weights.generate import generate_model
 
 TEMPLATES = (
     "A shop sells {} apples in the morning and {} more in the afternoon, and then it closes. How many boxes are left?",
@@ -26,10 +25,10 @@ def write_inputs(folder: Path) -> dict[str, list[str]]:
     (folder / "keys.yaml").write_text("\n".join([*aliases, "? *a29", ": 1"]))
     names = ["question", "answer", *(f"c{n}" for n in range(60_000))]
     (folder / "wide.csv").write_text(",".join(names) + "\n" + ",".join(["1"] * len(names)))
-    (folder / "line.jsonl.gz").write_bytes(gzip.compress(b"x" * (1 << 26)) * 32)
+    (folder / "line.jsonl.gz").write_bytes(gzip.compress(b"x" * (1 << 22)) * 512)
     rows = [{"question": text, "answer": 1} for text in ("word " * 2_000_000, "1?")]
     (folder / "long.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    generate_model(SIZES, folder / "model")
+    subprocess.run([sys.executable, "-m", "milepost", "generate", json.dumps(SIZES), folder / "model"], check=True)
     draw = random.Random(0)
     for name, count in (("train", 20_000), ("test", 2_000)):
         texts = (draw.choice(TEMPLATES).format(*draw.sample(range(10**6), 2)) for _ in range(count))
