@@ -10,7 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 
-
 TEMPLATES = (
     "A shop sells {} apples in the morning and {} more in the afternoon, and then it closes. How many boxes are left?",
     "Let the first number be {} and let the second number be {}. Find the remainder of their sum when divided by two.",
