@@ -122,7 +122,7 @@ class Pool(pool.Pool):
 def standing_in(reach=lambda phase: None):
     """`reach` is called in each of PHASES, where a test may fail or edit a file."""
 
-    def export(checkpoint, folder):
+    def export(checkpoint, folder, rope=None):
         folder.mkdir(parents=True, exist_ok=True)
         files = {file.name: file.read_bytes() for file in (checkpoint / "hf").iterdir()}
         seed = int((checkpoint / "weights").read_text()[:7], 16)

@@ -96,19 +96,21 @@ def _by_head(states, heads):
     return states.float().repeat_interleave(heads // states.shape[1], 1).transpose(0, 1)
 
 
-def _logits(query, key, scale, mask):
+def _logits(query, key, scale, mask, window):
     logits = query @ key.mT * scale
+    if window[0] != -1:
+        logits = logits + torch.full_like(logits[0], -torch.inf).tril_(-window[0] - 1)
     return logits + torch.full_like(logits[0], -torch.inf).triu_(1) if "CAUSAL" in mask.name else logits
 
 
 def fused_attn_fwd(longest_q, longest_k, _, scale, dropout, *rest):
     _, layout, _, _, _, mask, _, window, _, ends_q, ends_k, q, k, v, _, padded_q, padded_k, *_ = rest
-    assert "THD" in layout.name and not dropout and window[0] == -1, "not emulated"
+    assert "THD" in layout.name and not dropout, "not emulated"
     out, normalisers, heads = q.new_zeros(q.shape), torch.zeros(*q.shape[:2], 1), q.shape[1]
     for rows, seen in zip(
         _sequences(ends_q, padded_q, longest_q, q), _sequences(ends_k, padded_k, longest_k, k), strict=True
     ):
-        logits = _logits(_by_head(q[rows], heads), _by_head(k[seen], heads), scale, mask)
+        logits = _logits(_by_head(q[rows], heads), _by_head(k[seen], heads), scale, mask, window)
         normalisers[rows] = logits.logsumexp(-1, keepdim=True).transpose(0, 1)
         out[rows] = (logits.softmax(-1) @ _by_head(v[seen], heads)).transpose(0, 1)
     return [out, normalisers, torch.zeros(2, dtype=torch.long)]
@@ -127,7 +129,7 @@ def fused_attn_bwd(longest_q, longest_k, scale, *rest):
             for part in (q, out.reshape(q.shape), of_out.reshape(q.shape), kept[0])
         )
         key, value = _by_head(k[seen], heads), _by_head(v[seen], heads)
-        weights = (_logits(query, key, scale, mask) - normaliser).exp()
+        weights = (_logits(query, key, scale, mask, rest[11]) - normaliser).exp()
         of_logits = (
             scale * weights * (of_result @ value.mT - torch.linalg.vecdot(of_result, result)[..., None])
         )
@@ -148,6 +150,18 @@ def _places(ends, parts, chosen):
 
 def thd_get_partitioned_indices(ends, _, ranks, rank):
     return _places(ends, 2 * ranks, [rank, -1 - rank]).int()
+
+
+def _by_rank(ends, ranks):
+    return torch.cat([thd_get_partitioned_indices(ends, None, ranks, rank) for rank in range(ranks)]).long()
+
+
+def thd_sequence_order_to_cp_rank_order(states, ends, ranks, _):
+    return states[_by_rank(ends, ranks)]
+
+
+def thd_cp_rank_order_to_sequence_order(states, ends, ranks, _):
+    return states[_by_rank(ends, ranks).argsort()]
 
 
 def thd_read_half_tensor(states, ends, half):
@@ -186,8 +200,10 @@ def fused_rope_forward(states, angles, start, layout, interleaved, ends, ranks, 
     if ranks > 1:
         positions = positions[thd_get_partitioned_indices(ends, None, ranks, rank)]
     angles = angles[positions, 0]
-    first, second = states.float().chunk(2, -1)
-    return (states * angles.cos() + torch.cat((-second, first), -1) * angles.sin()).to(states.dtype)
+    turned, rest = states.float().tensor_split([angles.shape[-1]], -1)
+    first, second = turned.chunk(2, -1)
+    turned = turned * angles.cos() + torch.cat((-second, first), -1) * angles.sin()
+    return torch.cat((turned, rest), -1).to(states.dtype)
 
 
 def fused_rope_backward(of_output, angles, *rest):

@@ -32,6 +32,26 @@ _FAMILIES = {
 }
 FAMILIES = tuple(_FAMILIES)
 
+_MIXTURE = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "first_k_dense_replace": 1,
+}
+_MIXTURE |= {"n_group": 1, "topk_group": 1, "n_shared_experts": 1}
+_LATENT = {
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+BRIDGED = {
+    "mistral": {"sliding_window": 20},
+    "glm4_moe": {**_MIXTURE, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v3": {**_MIXTURE, **_LATENT, "num_key_value_heads": 4},
+}
+
 _NEMOTRON = {
     "model_type": "nemotron_h",
     "hybrid_override_pattern": "M-M*",
@@ -67,4 +87,4 @@ HYBRIDS = {
 def tiny_config(family, **changes):
     if family in HYBRIDS:
         return HYBRIDS[family] | changes
-    return {"model_type": family, **_COMMON, **_FAMILIES[family], **changes}
+    return {"model_type": family, **_COMMON, **(_FAMILIES | BRIDGED)[family], **changes}

@@ -7,14 +7,23 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import httpx
+import numpy as np
 import psutil
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from milepost.errors import GuardError, MilepostError, UserError
 from milepost.rollout.buckets import Bucket, Shipment
+from milepost.rollout.engine import Request, Sampling
 from milepost.rollout.sglang.engine import Server
 from milepost.rollout.sglang.fleet import SGLangFleet
-from tests.runs import column, layout, sampled, train
+from milepost.rollout.start import start_engine
+from milepost.trainer.batch import Example
+from milepost.weights.generate import generate_model
+from tests.models.tiny import tiny_config
+from tests.runs import column, layout, sampled, tiny_recipe, train
+from tests.trainer.test_trainer import plain_logprobs
 
 pytestmark = pytest.mark.slow
 
@@ -126,3 +135,30 @@ def test_an_engine_that_cannot_listen_ends_the_run_with_the_cause(tmp_path):
         pytest.raises(MilepostError, match=r"(?s)stopped while starting.*address already in use"),
     ):
         train(tmp_path / "run", "rollout.engine=sglang", "cluster.timeout_minutes=4")
+
+
+YARN = {"max_position_embeddings": 32, "rope_scaling": {"rope_type": "yarn", "factor": 2.0}}
+
+
+def assert_long_prompts_fill_the_context(engine, folder):
+    """The model has YARN, so its context is 64."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    requests = [Request(tuple(range(1, length + 1)), 0) for length in (10, 60, 63)]
+    found = dict(engine.generate(requests, Sampling(8, (), context=64)))
+    assert [(len(found[index].tokens), found[index].cut) for index in range(3)] == [
+        (8, True),
+        (4, True),
+        (1, True),
+    ]
+    for index, request in enumerate(requests):
+        example = Example(np.array([*request.prompt, *found[index].tokens]), len(request.prompt))
+        np.testing.assert_allclose(found[index].logprobs, plain_logprobs(model, example), atol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["sglang", "local"])
+def test_a_long_prompt_shortens_its_own_response_under_yarn(tmp_path, engine):
+    generate_model(tiny_config("qwen3", **YARN), tmp_path / "model")
+    with start_engine(
+        tiny_recipe(tmp_path, f"rollout.engine={engine}"), tmp_path / "model", tmp_path
+    ) as started:
+        assert_long_prompts_fill_the_context(started, tmp_path / "model")

@@ -33,6 +33,7 @@ from milepost.rollout.vllm.engine import PROGRAM
 from milepost.rollout.vllm.fleet import VllmFleet
 from milepost.weights.generate import generate_model
 from tests.models.tiny import tiny_config
+from tests.rollout.test_sglang import YARN, assert_long_prompts_fill_the_context
 from tests.runs import column, layout, sampled, tiny_recipe, train
 
 SIDE = Path(sys.prefix) / "vllm"
@@ -213,6 +214,14 @@ class TestTheSampler:
     def test_a_context_that_is_too_small_is_explained(self, sample):
         with pytest.raises(MilepostError, match="Raise max_model_len"):
             sample([Request((1,) * 254, 0)], Sampling(4, ()))
+
+
+@pytest.mark.slow
+def test_a_long_prompt_shortens_its_own_response_under_yarn_and_a_window(vllm, tmp_path):
+    generate_model(tiny_config("mistral", head_dim=32, **YARN), tmp_path / "model")
+    recipe = tiny_recipe(tmp_path, *(setting.replace("max_model_len: 256, ", "") for setting in vllm))
+    with start_engine(recipe, tmp_path / "model", tmp_path) as engine:
+        assert_long_prompts_fill_the_context(engine, tmp_path / "model")
 
 
 def assert_learning_in_step(run):

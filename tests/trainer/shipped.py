@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from milepost.models import Architecture
+from milepost.models import read_config
 from milepost.pretrain.loss import CrossEntropy
 from milepost.recipe import Recipe, load_recipe
 from milepost.rl.loss import PolicyLoss
@@ -33,7 +33,7 @@ def at_toy_widths(name, config, folder, *overrides):
     return load_recipe(name, [*TOY, *overrides])
 
 
-def batch_for(recipe, model):
+def batch_for(recipe, config):
     """Sequences of uneven lengths for RL, with routes if the model is a mixture, and the recipe's loss."""
     random = np.random.default_rng(0)
     if not isinstance(recipe, Recipe):
@@ -43,9 +43,9 @@ def batch_for(recipe, model):
     for length, advantage in ((27, 1.0), (8, -0.5), (15, -0.5), (32, 0.8), (6, -0.8)):
         guess = np.full(length - 3, -5.5, np.float32)
         routes = None
-        if model.experts:
-            order = random.random((length - 1, model.layers, model.experts)).argsort(-1)
-            routes = order[..., : model.top_k].astype(np.int16)
+        if experts := config.get("num_experts") or config.get("n_routed_experts"):
+            order = random.random((length - 1, config["num_hidden_layers"], experts)).argsort(-1)
+            routes = order[..., : config["num_experts_per_tok"]].astype(np.int16)
         extras = {"advantage": advantage, "rollout": guess, "reference": guess}
         examples.append(Example(random.integers(300, size=length, dtype=np.int32), 3, extras, routes))
     return examples, PolicyLoss(recipe.algorithm, 1.0, len(examples), sum(e.scored for e in examples))
@@ -61,7 +61,7 @@ def live(recipe, folder, device="cpu", resume=True):
 
     hf, saved = folder / "hf", folder / f"saved-{resume}"
     converted = folder / "converted" if recipe.model.load == "torch_dist" else None
-    routed, loss = batch_for(recipe, Architecture.read(hf))
+    routed, loss = batch_for(recipe, read_config(hf))
     replays = isinstance(recipe, Recipe) and recipe.rollout.routing_replay
     examples = routed if replays else [replace(example, routes=None) for example in routed]
 

@@ -6,11 +6,12 @@ from unittest.mock import patch
 
 import pytest
 
-from milepost.recipe import list_recipes, load_cells
+from milepost.recipe import list_recipes, load_cells, load_recipe
+from milepost.weights.generate import generate_model
 from tests.models.tiny import tiny_config
 from tests.ranks import forkserver, on_ranks
 from tests.runs import layout
-from tests.trainer.shipped import assert_alike, at_toy_widths, live
+from tests.trainer.shipped import TOY, assert_alike, at_toy_widths, live
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +74,26 @@ def test_a_shipped_layout_loads_updates_saves_and_resumes(name, emulating, tmp_p
             "bias_activation_fusion": True,
             "moe_grouped_gemm": "num_experts" in config,
         }
+
+
+YARN = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}}
+QUIRKS = {
+    "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2, **YARN},
+    "mistral": {"sliding_window": 9},
+    "glm4_moe": {},
+    "deepseek_v3": {"rope_scaling": YARN["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+}
+
+
+@pytest.mark.parametrize("family", QUIRKS)
+def test_windows_yarn_and_bridges_families_equal_the_local_layers(family, emulating, tmp_path):
+    generate_model(tiny_config(family, **QUIRKS[family]), tmp_path / "hf")
+    recipe = load_recipe(
+        "qwen3_4b", [*TOY, "model.load=bridge", "rollout.routing_replay=true", *layout(2, tp=1, cp=2)]
+    )
+    fused = emulating.submit(on_ranks, 2, live, recipe, tmp_path).result()
+    assert all(rank["loaded"] and rank["moved"] and rank["resumed"] for rank in fused)
+    assert_alike(fused[0], on_ranks(2, live, recipe, tmp_path, "cpu", False)[0])
 
 
 def _doctors_trial():

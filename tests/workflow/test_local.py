@@ -175,3 +175,24 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(tmp_path, change, mes
     output = project.snakemake("train_wrong", status=2)
     assert message in output and "Traceback" not in output and len(output) < 600
     assert not (tmp_path / "results").exists()
+
+
+def test_a_mistral_with_a_window_goes_from_a_rehearsal_to_a_report(tmp_path):
+    project = Project(tmp_path)
+    generate_model(tiny_config("mistral"), tmp_path / "base")
+    (tmp_path / "few.jsonl").write_text(json.dumps({"question": "What is 2 + 40?", "answer": 42}) + "\n")
+    settings = tiny_settings() | {
+        "model": {"source": "base", "load": "bridge"},
+        "guards": {"logprob_gap": 1e-4},
+    }
+    project.recipe("mistral", settings | {"eval": {"sums": {"source": "few.jsonl"}}})
+    assert "the trainer and transformers differ by at most" in project.snakemake("rehearse_mistral")
+    assert "The engine and the trainer agree" in project.snakemake("train_mistral")
+    run = project.run("mistral")
+    assert list(run.path.rglob("report*.html")) and "as they were written" in project.call(
+        "milepost", "verify", str(run.path)
+    )
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path / "base", run.model)
+    )
+    assert after.config.sliding_window == 20 and not after.lm_head.weight.equal(before.lm_head.weight.float())

@@ -1,6 +1,7 @@
 """The `export` step of a run."""
 
 from pathlib import Path
+from typing import Any
 
 from milepost.chain.mending import take_back
 from milepost.errors import MilepostError, UserError, changed_since_named
@@ -32,10 +33,12 @@ def export_step(run: RunFolder, step: int) -> None:
         link(run.model, run.export(step))
 
 
-def export_checked(checkpoint: Path, folder: Path, expect: str | None = None) -> None:
+def export_checked(
+    checkpoint: Path, folder: Path, expect: str | None = None, rope: dict[str, Any] | None = None
+) -> None:
     """Export one of training's checkpoints, if it is as it was written. `expect` is its hash in a recipe."""
     if damage := find_damage(checkpoint / MANIFEST):
         raise UserError(f"{checkpoint} is not a whole checkpoint: {describe(damage)}.")
     if expect and hash_json(Manifest.read(checkpoint / MANIFEST).outputs) != expect:
         raise UserError(changed_since_named(checkpoint))
-    export(checkpoint, folder)
+    export(checkpoint, folder, rope=rope)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from milepost.errors import UserError, changed_since_named
+from milepost.models.positions import with_rope
 from milepost.recipe import AnyRecipe, Pretraining, Recipe
 from milepost.recipe.identity import ID_LENGTH, fingerprint, hash_tokenizer_files
 from milepost.recipe.references import Reference, references, setting
@@ -38,6 +39,8 @@ class ModelFolder:
     """Whether `source` is another run's export, which may not be there yet."""
     sha256: str | None = None
     """What a local `source` must hold."""
+    rope: dict[str, Any] | None = None
+    """The recipe's `model.rope_scaling`, which this folder's config has."""
 
     @classmethod
     def of(cls, recipe: AnyRecipe, reference: Reference, results: Path) -> Self:
@@ -57,10 +60,14 @@ class ModelFolder:
             source, revision, checkpoint = str(run.export(step)), "main", run.checkpoint(step)
         elif reference.is_checkpoint:
             checkpoint = Path(source)
-        sizes = recipe.model.sizes if reference.is_generated else None
+        expected, rope = key if reference.is_local else None, recipe.model.rope_scaling
+        sizes = with_rope(recipe.model.sizes, rope) if reference.is_generated and recipe.model.sizes else None
+        if rope is not None:
+            key = hash_json([key, rope])
         path = results / "models" / f"{name}-{key[:ID_LENGTH]}"
-        expected = key if reference.is_local else None
-        return cls(source, revision, path, sizes, scratch, checkpoint, bool(reference.result_of), expected)
+        return cls(
+            source, revision, path, sizes, scratch, checkpoint, bool(reference.result_of), expected, rope
+        )
 
     @property
     def on_hub(self) -> bool:
@@ -75,9 +82,10 @@ class ModelFolder:
             scratch = [f"--scratch={json.dumps(vars(self.scratch))}"] if self.scratch else []
             return ["generate", json.dumps(self.sizes), str(self.hf), *scratch]
         expect = [f"--expect={self.sha256}"] if self.sha256 else []
+        rope = [] if self.rope is None else [f"--rope={json.dumps(self.rope)}"]
         if self.checkpoint and not self.chained:
-            return ["export-checked", self.source, str(self.hf), *expect]
-        return ["download", self.source, str(self.hf), f"--revision={self.revision}", *expect]
+            return ["export-checked", self.source, str(self.hf), *expect, *rope]
+        return ["download", self.source, str(self.hf), f"--revision={self.revision}", *expect, *rope]
 
     @property
     def hf(self) -> Path:

@@ -6,12 +6,14 @@ from typing import Any
 
 from milepost.chain import noise
 from milepost.errors import MilepostError, UserError
-from milepost.models import Architecture
+from milepost.models import Architecture, is_known
+from milepost.models.keys import function_keys
 from milepost.models.shrinking import shrink_sizes
 from milepost.plan.sizes import find_config, sizes_of
 from milepost.recipe import AnyRecipe, Recipe
 from milepost.recipe.pretraining import BYTES, MOCK
 from milepost.recipe.references import GENERATED_MODEL, model_reference
+from milepost.rollout.fidelity import ignored_window
 from milepost.store import RunFolder
 
 _TOKENS = 16
@@ -34,10 +36,15 @@ def shrink(recipe: AnyRecipe, *, on_gpu: bool) -> Rehearsal:
         )
     settings: dict[str, Any] = recipe.model_dump() | {"sweep": {}, "branch": None}
     layers = _shrink_layout(settings)
-    sizes = shrink_sizes(sizes_of(config), layers, narrow=not on_gpu)
+    own = sizes_of(config) if config["model_type"] == "striped_hyena_2" else function_keys(config)
+    sizes = shrink_sizes(own, layers, narrow=not on_gpu)
+    if isinstance(recipe, Recipe) and ignored_window(config, recipe.rollout.engine):
+        sizes["sliding_window"] = sizes["max_position_embeddings"]
     for stage in ("first_stage", "last_stage"):
         if settings["parallel"][stage]:
-            settings["parallel"][stage] *= Architecture.from_config(sizes).layers // layers
+            settings["parallel"][stage] *= (
+                Architecture.from_config(sizes).layers if is_known(sizes) else layers
+            ) // layers
     settings["model"] = {"source": GENERATED_MODEL, "load": recipe.model.load, "sizes": sizes}
     _shrink_training(settings)
     if isinstance(recipe, Recipe):

@@ -126,9 +126,9 @@ def make_model(model: ModelFolder) -> None:
     if model.sizes:
         generate(model.sizes, model.hf, model.scratch)
     elif model.checkpoint and not model.chained:
-        export_checked(model.checkpoint, model.hf, model.sha256)
+        export_checked(model.checkpoint, model.hf, model.sha256, model.rope)
     else:
-        download(model.source, model.hf, model.revision, model.sha256)
+        download(model.source, model.hf, model.revision, model.sha256, model.rope)
 
 
 def _for_rl(recipe: Recipe, run: Run) -> Loop:

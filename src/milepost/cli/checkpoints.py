@@ -1,5 +1,6 @@
 """The commands download, quantize, convert and export."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -17,11 +18,12 @@ def download(
     folder: Folder,
     revision: Annotated[str, typer.Option(help="The branch, tag or commit of a hub model.")] = "main",
     expect: Annotated[str | None, typer.Option(hidden=True)] = None,
+    rope: Annotated[str, typer.Option(hidden=True)] = "null",
 ) -> None:
     """Fetch a model into the hub's cache, and link its files from DIR."""
     from milepost.weights.download import download
 
-    download(source, folder, revision, expect)
+    download(source, folder, revision, expect, json.loads(rope))
 
 
 @commands.command()

@@ -76,7 +76,8 @@ def prepare(
     if model and recipe and run.record.exists() and file.resolve().is_relative_to(run.path.resolve()):
         require_as_made(model, own_template=bool(loaded.prompt.template_file))
     reward, expect = data.reward or loaded.reward, step.pinned_source(loaded, data)
-    is_new = step.prepare(data, file, loaded.prompt, reward, model, split, expect)
+    longest = data.max_tokens or loaded.rollout.max_tokens
+    is_new = step.prepare(data, file, loaded.prompt, reward, model, split, expect, longest)
     if against:
         step.warn_of_overlap(str(file), against, file)
     elif is_new and name:

@@ -38,16 +38,19 @@ def export_step(folder: Path, step: int) -> None:
 
 
 @commands.command(hidden=True)
-def export_checked(checkpoint: Path, folder: Path, expect: str | None = None) -> None:
+def export_checked(checkpoint: Path, folder: Path, expect: str | None = None, rope: str = "null") -> None:
     from milepost.chain.exporting import export_checked
 
-    export_checked(checkpoint, folder, expect)
+    export_checked(checkpoint, folder, expect, json.loads(rope))
 
 
 @commands.command(hidden=True)
 def rehearsed(folders: list[Path]) -> None:
+    from milepost.chain.fidelity import compare_with_transformers
     from milepost.chain.rehearsal import check_gradients
+    from milepost.recipe.frozen import read_frozen
     from milepost.store import RunFolder
 
     for folder in folders:
+        print(compare_with_transformers(read_frozen(RunFolder(folder))))
         print(check_gradients(RunFolder(folder)))

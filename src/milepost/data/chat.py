@@ -1,8 +1,10 @@
 """A model's tokenizer and chat template, as training and evaluation both use them."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from operator import itemgetter
@@ -12,8 +14,11 @@ from typing import Any
 from tokenizers import decoders, pre_tokenizers
 
 from milepost.data.problems import Problem
+from milepost.data.tokenizer import load_checked
 from milepost.errors import UserError
 from milepost.grading.answers import is_thinking
+from milepost.models.config import refuse_adapter
+from milepost.models.positions import usable_context
 from milepost.recipe import Prompt
 from milepost.store import hash_file, hash_json
 
@@ -27,22 +32,14 @@ _PROBE = Problem("probe", [{"role": "user", "content": "What is 2 + 3?"}], "5")
 
 class Chat:
     def __init__(self, model_dir: Path, prompt: Prompt) -> None:
-        from transformers import AutoTokenizer
-
         self._folder, self._options = Path(model_dir), prompt.template
-        if not (self._folder / "tokenizer_config.json").is_file():
-            raise UserError(f"{model_dir} has no tokenizer_config.json. Give a Hugging Face model's folder.")
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(
-                model_dir, local_files_only=True, trust_remote_code=False
-            )
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot load the tokenizer in {model_dir}: {error}") from None
+        refuse_adapter(self._folder)
+        self._tokenizer = load_checked(self._folder)
         if prompt.template_file:
             self._tokenizer.chat_template = Path(prompt.template_file).read_text(encoding="utf-8-sig")
         if not self._tokenizer.chat_template:
             raise UserError(
-                f"{model_dir} has no chat template. Name a file with one as prompt.template_file."
+                f"{model_dir} has no chat template. Set prompt.template_file to plain, chatml or a file with one."
             )
         self._template: str = self._tokenizer.get_chat_template()
         for option in self._options:
@@ -51,10 +48,11 @@ class Chat:
                     f"prompt.template.{option} would do nothing: the chat template of {model_dir} "
                     "has no such option."
                 )
+        self._embedded([token for token in [self._end_of_turn()] if token is not None])
 
     def encode(self, problem: Problem) -> tuple[int, ...]:
         """The prompt's tokens, up to where the model starts to write."""
-        return tuple(self._tokenizer.encode(self._render(problem), add_special_tokens=False))
+        return tuple(self._embedded(self._tokenizer.encode(self._render(problem), add_special_tokens=False)))
 
     def count(self, problem: Problem, limit: int) -> int:
         """Return the prompt's length. A huge one is counted in pieces, and only until it is far over `limit`."""
@@ -63,7 +61,7 @@ class Chat:
             seen += len(self._tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False))
             if seen > 2 * limit + 1000:
                 return seen
-        return len(self._tokenizer.encode(text, add_special_tokens=False))
+        return len(self._embedded(self._tokenizer.encode(text, add_special_tokens=False)))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A response's text, without special tokens other than those that mark thinking."""
@@ -79,7 +77,7 @@ class Chat:
         stops = {self._tokenizer.eos_token_id}
         listed = (self._config("generation_config.json") or self._config("config.json")).get("eos_token_id")
         stops.update(listed if isinstance(listed, list) else [listed])
-        return tuple(sorted(stops - {None}))
+        return tuple(sorted(token for token in {*stops, self._end_of_turn()} if token is not None))
 
     @cached_property
     def opens_thinking(self) -> bool:
@@ -94,7 +92,7 @@ class Chat:
     @cached_property
     def context(self) -> int | None:
         """How many tokens the model holds, prompt and response together."""
-        return self._config("config.json").get("max_position_embeddings")
+        return usable_context(self._config("config.json"))
 
     @cached_property
     def _hidden(self) -> frozenset[int]:
@@ -118,6 +116,45 @@ class Chat:
                     bytes(map(values.__getitem__, text)) if values.keys() >= set(text) else text.encode()
                 )
         return pieces
+
+    @cached_property
+    def _vocab(self) -> int | None:
+        return self._config("config.json").get("vocab_size")
+
+    def _embedded(self, tokens: list[int]) -> list[int]:
+        """Refuse a token that the model has no row for. Some tokenizers have such, and it matters only in use."""
+        if self._vocab and (token := max(tokens, default=0)) >= self._vocab:
+            raise UserError(
+                f"A prompt or the chat template has {self._tokenizer.convert_ids_to_tokens(token)}, which is token "
+                f"{token:,}, and the embedding in {self._folder} has {self._vocab:,} rows (vocab_size)."
+            )
+        return tokens
+
+    def _end_of_turn(self) -> int | None:
+        """Return the token with which the template ends an answer. A base model's config often omits it."""
+        turns = [
+            *_PROBE.prompt,
+            {"role": "assistant", "content": "Five"},
+            {"role": "user", "content": "Thanks"},
+        ]
+        try:
+            after = (
+                self._render(replace(_PROBE, prompt=turns))
+                .partition("Five")[2]
+                .partition("Thanks")[0]
+                .strip()
+            )
+        except UserError:  # It is a template for one turn.
+            return None
+        added = self._tokenizer.get_added_vocab()
+        if ends := [text for text in added if text.strip() and after.startswith(text)]:
+            return added[max(ends, key=len)]
+        if marker := re.match(r"<\|\w+\|>", after):
+            raise UserError(
+                f"The chat template ends a turn with {marker[0]}, which is no token of {self._folder}, so no "
+                "response would stop there. Set prompt.template_file to plain, or to a template of its own."
+            )
+        return None
 
     def _render(self, problem: Problem) -> str:
         from jinja2 import TemplateError

@@ -34,7 +34,13 @@ class _Entry:
 
 
 def clean(
-    rows: Iterable[Row], data: Data, prompt: Prompt, reward: str, chat: Chat | None, findings: Findings
+    rows: Iterable[Row],
+    data: Data,
+    prompt: Prompt,
+    reward: str,
+    chat: Chat | None,
+    findings: Findings,
+    max_tokens: int = 0,
 ) -> list[Problem]:
     """Memory grows with the distinct problems, not with the rows."""
     entries = []
@@ -42,7 +48,7 @@ def clean(
         if entry.rivals:
             rivals = ", ".join(f"{label:.40} at {entry.row.unit} {at}" for label, at in entry.rivals.items())
             findings.add("conflict", entry.row, f"{entry.problem.label:.40}, but {rivals:.200}")
-        elif chat is None or _fits(entry, data, chat, findings):
+        elif chat is None or _fits(entry, data, chat, findings, max_tokens):
             entries.append(entry)
     _inspect(entries, reward, findings)
     problems = [entry.problem for entry in entries]
@@ -108,9 +114,14 @@ def _same_label(one: str, other: str, mathematical: bool) -> bool:
     return one == other or (mathematical and Answer.read(one).key == Answer.read(other).key)
 
 
-def _fits(entry: _Entry, data: Data, chat: Chat, findings: Findings) -> bool:
-    limit = data.max_prompt_tokens or (chat.context and chat.context - 1)
-    if not limit or (tokens := chat.count(entry.problem, limit)) <= limit:
+def _fits(entry: _Entry, data: Data, chat: Chat, findings: Findings, max_tokens: int) -> bool:
+    if not (
+        limit := min(filter(None, (data.max_prompt_tokens, chat.context and chat.context - 1)), default=0)
+    ):
+        return True
+    if (tokens := chat.count(entry.problem, limit)) <= limit:
+        if chat.context and tokens + max_tokens > chat.context:
+            findings.add("shortened", entry.row, f"{chat.context - tokens:,} tokens are left")
         return True
     size = f"{'at least ' * (tokens > 2 * limit + 1000)}{tokens:,} tokens"
     if data.too_long == "error":

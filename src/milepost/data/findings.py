@@ -13,6 +13,7 @@ KINDS = {
     "duplicate": "Repeats of an earlier row, dropped",
     "conflict": "Prompts with different labels, dropped",
     "too_long": "Prompts over the length limit, dropped",
+    "shortened": "Prompts that leave less than max_tokens of the context for their response, kept",
     "corrupt": "Problems with corrupt text, kept",
     "unreadable_label": "Labels that the reward cannot parse, kept",
     "no_instruction": "Prompts that do not say how to mark the answer (set prompt.instruction), kept",

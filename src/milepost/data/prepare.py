@@ -18,7 +18,15 @@ from milepost.store.contents import Unchanged, hash_contents
 
 def prepare_training(recipe: Recipe, run: RunFolder, model_dir: Path) -> None:
     expect = pinned_source(recipe, recipe.data)
-    if prepare(recipe.data, run.problems, recipe.prompt, recipe.reward, model_dir, expect=expect):
+    if prepare(
+        recipe.data,
+        run.problems,
+        recipe.prompt,
+        recipe.reward,
+        model_dir,
+        expect=expect,
+        max_tokens=recipe.rollout.max_tokens,
+    ):
         for name in recipe.eval:
             warn_of_overlap(name, run.problems, run.eval_problems(eval_key(recipe, name)))
 
@@ -26,7 +34,16 @@ def prepare_training(recipe: Recipe, run: RunFolder, model_dir: Path) -> None:
 def prepare_evaluation(recipe: Recipe, name: str, run: RunFolder, model_dir: Path) -> None:
     protocol, path = recipe.eval[name], run.eval_problems(eval_key(recipe, name))
     reward, expect = protocol.reward or recipe.reward, pinned_source(recipe, protocol)
-    if prepare(protocol, path, recipe.prompt, reward, model_dir, "test", expect):
+    if prepare(
+        protocol,
+        path,
+        recipe.prompt,
+        reward,
+        model_dir,
+        "test",
+        expect,
+        protocol.max_tokens or recipe.rollout.max_tokens,
+    ):
         warn_of_overlap(name, run.problems, path)
 
 
@@ -43,10 +60,11 @@ def prepare(
     model_dir: Path | None,
     usual_split: str = "train",
     expect: str | None = None,
+    max_tokens: int = 0,
 ) -> bool:
     """Write the problems of `data` to `path`. False if they were there already, from the same inputs.
 
-    `expect` is the hash that a local source must have.
+    `expect` is the hash that a local source must have, and `max_tokens` the longest response.
     """
     if path.exists() and Path(data.source).is_file() and path.samefile(data.source):
         raise UserError(f"{path} is the source. Write the prepared problems to another file.")
@@ -68,7 +86,7 @@ def prepare(
     if _is_finished(path, manifest):
         return False
     chat, findings = Chat(model_dir, prompt) if model_dir else None, Findings()
-    problems = clean(read_source(data, usual_split), data, prompt, reward, chat, findings)
+    problems = clean(read_source(data, usual_split), data, prompt, reward, chat, findings, max_tokens)
     reading.check()
     if not problems:
         raise UserError(" ".join([f"{data.source} has no usable problem.", *describe(findings.kinds)]))

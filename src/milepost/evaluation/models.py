@@ -81,7 +81,7 @@ def _warn_of_context(chat: Chat, problems: Sequence[Problem], max_tokens: int) -
     if chat.context and longest + max_tokens > chat.context:
         warn(
             f"The longest prompt has {longest:,} tokens and max_tokens is {max_tokens:,}, but the model's "
-            f"context is {chat.context:,}. A long response may run past it."
+            f"context is {chat.context:,}. A response ends there."
         )
 
 

@@ -173,7 +173,9 @@ def _sample(
     limits = {name: settings[name] for name in ("max_tokens", "temperature", "top_p", "top_k")}
     waiting, began = set(range(len(keys))), monotonic()
     told = began
-    for index, completion in engine.generate(requests, Sampling(stop_tokens=chat.stop_tokens, **limits)):
+    for index, completion in engine.generate(
+        requests, Sampling(stop_tokens=chat.stop_tokens, context=getattr(chat, "context", None), **limits)
+    ):
         if index not in waiting:
             raise MilepostError(f"The engine returned sample {index} twice, or unasked.")
         waiting.remove(index)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from milepost.errors import UserError
+from milepost.models.bridged import BRIDGED
 from milepost.models.config import CONFIG, read_config
 from milepost.models.tensors import Parameter, Role, TensorSpec
 
@@ -58,8 +59,7 @@ class Architecture(ABC):
         if not is_known(config):
             raise UserError(
                 f"{origin}: model_type is {config.get('model_type')!r}, and Milepost converts "
-                f"{', '.join(FAMILIES)}. Any other family that Megatron-Bridge knows trains with "
-                "`model.load: bridge`."
+                f"{', '.join(FAMILIES)}. With `model.load: bridge` it also trains {', '.join(BRIDGED)}."
             )
         try:
             return FAMILIES[config["model_type"]](config)

@@ -1,12 +1,14 @@
 """Reading a model's small JSON files, and the sizes in them."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from milepost.errors import UserError
 
 CONFIG = "config.json"
+ADAPTER = "adapter_config.json"
 MAX_JSON_BYTES = 100 << 20  # What safetensors allows a header.
 LFS_POINTER = b"version https://git-lfs"
 
@@ -14,9 +16,22 @@ LFS_POINTER = b"version https://git-lfs"
 def read_config(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}.")
+    refuse_adapter(folder)
     if not (folder / CONFIG).is_file():
         raise UserError(f"{folder} has no {CONFIG}, so it is not a Hugging Face model.")
     return read_object(folder / CONFIG)
+
+
+def refuse_adapter(place: Path | str, files: Iterable[str] | None = None) -> None:
+    """Refuse a model with a PEFT adapter, which some libraries apply and others drop. `files` are a hub model's."""
+    if files is None:
+        found = (file for pattern in (ADAPTER, f"*/{ADAPTER}") for file in Path(place).glob(pattern))
+        files = (str(file.relative_to(place)) for file in found)
+    for name in (name for name in files if name.split("/")[-1] == ADAPTER and name.count("/") < 2):
+        raise UserError(
+            f"{place} holds a PEFT adapter ({name}). To use it, merge it into the model with PEFT's "
+            "merge_and_unload() and save that. To use the model without it, give a folder that lacks it."
+        )
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -41,6 +41,30 @@ _FIXED: dict[str, Any] = {
     "topk_group": 1,
     "moe_latent_size": None,
 }
+OLDER_NAMES = {
+    "mamba_n_groups": "n_groups",
+    "mamba_d_conv": "conv_kernel",
+    "mamba_conv_bias": "use_conv_bias",
+    "mamba_dt_limit": "time_step_limit",
+}
+"""transformers lets each of these override the newer name."""
+# They choose a kernel or a precision, or say how training from scratch begins.
+_INERT = (
+    "chunk_size", "expand", "use_mamba_kernels", "time_step_min", "time_step_max", "time_step_floor", "time_step_rank",
+    "rescale_prenorm_residual", "mamba_ssm_cache_dtype", "moe_shared_expert_overlap", "mtp_layers_block_type",
+    "mtp_hybrid_override_pattern", "partial_rotary_factor", "norm_eps", "rms_norm_eps", "residual_in_fp32",
+)  # fmt: skip
+KNOWN_KEYS = {
+    _PATTERN,
+    "layers_block_type",
+    "num_hidden_layers",
+    "time_step_limit",
+    *_KEYS,
+    *_MIXTURE_KEYS,
+    *_FIXED,
+    *_INERT,
+    *OLDER_NAMES,
+}
 
 
 @dataclass(frozen=True, kw_only=True)

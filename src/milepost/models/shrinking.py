@@ -5,12 +5,16 @@ from math import ceil
 from typing import Any
 
 from milepost.models.architecture import Architecture
+from milepost.models.bridged import is_bridged
 from milepost.models.hyena import Hyena
 from milepost.models.nemotron import NemotronH
+from milepost.models.positions import read_rope, sliding_window
 
 _SHALLOW = {"vocab_size": 512, "max_position_embeddings": 512}
 _NARROW = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 _NARROW_ATTENTION = _NARROW | {"num_key_value_heads": 2, "head_dim": 32}
+_NARROW_LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32}
+WINDOW = 24
 
 
 def shrink_sizes(sizes: dict[str, Any], layers: int, narrow: bool) -> dict[str, Any]:
@@ -19,15 +23,39 @@ def shrink_sizes(sizes: dict[str, Any], layers: int, narrow: bool) -> dict[str, 
     Its widths divide under TP, EP and CP of 2. GPU kernels exist only for usual widths, so without `narrow`
     the widths stay.
     """
-    model = Architecture.from_config(sizes, "model.sizes")
+    model = None if is_bridged(sizes) else Architecture.from_config(sizes, "model.sizes")
     if isinstance(model, NemotronH):
         return _nemotron(model, model.essentials(sizes) | _SHALLOW, layers, narrow)
     if isinstance(model, Hyena):
         return _hyena(model, model.essentials(sizes) | _SHALLOW, layers, narrow)
-    sizes = sizes | _SHALLOW | {"num_hidden_layers": layers} | (_NARROW_ATTENTION if narrow else {})
-    for key in sizes.keys() & {"num_experts", "num_local_experts"}:
+    sizes = sizes | _positions(sizes, layers) | {"vocab_size": 512, "num_hidden_layers": layers}
+    if narrow:
+        sizes |= (
+            _NARROW | {"num_key_value_heads": 4} | _NARROW_LATENT
+            if "kv_lora_rank" in sizes
+            else _NARROW_ATTENTION
+        )
+    for key in sizes.keys() & {"num_experts", "num_local_experts", "n_routed_experts"}:
         sizes |= {key: 8, "num_experts_per_tok": 2} | ({"moe_intermediate_size": 256} if narrow else {})
-    return sizes
+    most = {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
+    return sizes | {key: min(sizes[key], value) for key, value in most.items() if sizes.get(key)}
+
+
+def _positions(sizes: dict[str, Any], layers: int) -> dict[str, Any]:
+    """Keep a model's rope scaling, and shorten its window so that a rehearsal's sequences outgrow it."""
+    changes: dict[str, Any] = (
+        {"max_position_embeddings": 512} if read_rope(sizes)["rope_type"] == "default" else {}
+    )
+    if window := sliding_window(sizes):
+        kinds = ["sliding_attention" if slides else "full_attention" for slides in dict.fromkeys(window[1])]
+        changes |= {"sliding_window": WINDOW, "layer_types": list(islice(cycle(kinds), layers))}
+        if len(kinds) == 1:
+            changes |= {"layer_types": None} | (
+                {"max_window_layers": 0} if "max_window_layers" in sizes else {}
+            )
+    elif sizes.get("layer_types"):
+        changes["layer_types"] = ["full_attention"] * layers
+    return changes
 
 
 def _nemotron(model: NemotronH, sizes: dict[str, Any], layers: int, narrow: bool) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from milepost.errors import UserError
 from milepost.models.architecture import Architecture, Reader
 from milepost.models.config import size, switch
+from milepost.models.positions import position_keys
 from milepost.models.tensors import Parameter, Role, TensorSpec
 
 _KEYS = (
@@ -28,7 +29,7 @@ class Transformer(Architecture):
         return super().activations(layer) + self.qk_norm * (self.heads + self.kv_heads) * self.head_dim
 
     def essentials(self, config: dict[str, Any]) -> dict[str, Any]:
-        return {key: config[key] for key in _KEYS if config.get(key) is not None}
+        return {key: config[key] for key in _KEYS if config.get(key) is not None} | position_keys(config)
 
     def completed(self, config: dict[str, Any]) -> dict[str, Any]:
         usual = {

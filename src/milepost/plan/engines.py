@@ -1,12 +1,15 @@
 """What the engines and the sampling settings must satisfy."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from milepost.errors import UserError
 from milepost.models import Architecture
+from milepost.models.positions import usable_context
 from milepost.plan.grids import nearest_divisor
 from milepost.recipe import Recipe
 from milepost.recipe.rollout import VLLM_MIN_TEMPERATURE
+from milepost.rollout.fidelity import ignored_settings, ignored_window
 from milepost.rollout.flags import further_options
 from milepost.rollout.sglang import requirements as sglang
 from milepost.rollout.vllm import requirements as vllm
@@ -77,18 +80,38 @@ def _vllm_problems(recipe: Recipe, serving: int) -> Iterator[str]:
             yield f"vLLM would raise {name}.temperature={value:g}; set it ({VLLM_MIN_TEMPERATURE} works)."
 
 
-def serving_problems(recipe: Recipe, model: Architecture) -> Iterator[str]:
-    rollout = recipe.rollout
+def config_problems(recipe: Recipe, config: dict[str, Any]) -> Iterator[str]:
+    """Yield what the engines cannot do with a model of any family."""
+    rollout, context = recipe.rollout, usable_context(config)
     limits = {"rollout.max_tokens": rollout.max_tokens}
     limits |= {
         f"eval.{name}.max_tokens": each.max_tokens for name, each in recipe.eval.items() if each.max_tokens
     }
     for key, limit in limits.items():
-        if limit >= model.context:
+        if context and limit >= context:
             yield (
-                f"{key}={limit:,} leaves no room for a prompt in the model's context of {model.context:,}; "
-                f"lower it ({model.context - min(2048, model.context // 2):,} works)."
+                f"{key}={limit:,} leaves no room for a prompt in the model's context of {context:,}; "
+                f"lower it ({context - min(2048, context // 2):,} works)."
             )
+    yield from ignored_settings(config, rollout.engine)
+    if rollout.engine != "local" and "quantization_config" in config and not rollout.fp8:
+        yield f"The model is stored in FP8, so {rollout.engine} takes only FP8 updates; set rollout.fp8 to true."
+    if not ((window := ignored_window(config, rollout.engine)) and context and window < context):
+        return
+    sets = [("data", recipe.data.max_prompt_tokens, rollout.max_tokens)]
+    sets += [
+        (f"eval.{n}", s.max_prompt_tokens, s.max_tokens or rollout.max_tokens) for n, s in recipe.eval.items()
+    ]
+    for key, prompt, response in sets:
+        if (prompt or context) + response > window:
+            yield (
+                f"{rollout.engine} ignores the model's sliding_window of {window:,}; keep {key}.max_prompt_tokens "
+                "plus max_tokens within it, or set rollout.engine to local."
+            )
+
+
+def serving_problems(recipe: Recipe, model: Architecture) -> Iterator[str]:
+    rollout = recipe.rollout
     if rollout.routing_replay and not model.experts:
         yield "The model has no experts; remove rollout.routing_replay."
     size = rollout.engine_devices

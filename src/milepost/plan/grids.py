@@ -63,8 +63,6 @@ def grid_problems(recipe: Training) -> Iterator[str]:
 
 def model_problems(recipe: Training, model: Architecture) -> Iterator[str]:
     p = recipe.parallel
-    if model.family != "qwen2" and any(getattr(model, bias, False) for bias in ("qkv_bias", "mlp_bias")):
-        yield f"Megatron-Bridge leaves out the biases of a {model.family} model, so this one cannot be trained."
     yield from _must_split(model.tensor_splits(), "tp", p.tp) or _recurrence_problems(p, model)
     if isinstance(recipe, Recipe) and not model.served:
         yield f"No engine can sample from a {model.family}, so it trains only on a corpus."

@@ -8,11 +8,12 @@ from milepost.cluster.placement import Placement
 from milepost.cluster.site import Site
 from milepost.errors import UserError
 from milepost.models import Architecture
+from milepost.models.keys import unknown_keys
 from milepost.plan import advice, engines, fit, grids, hardware, pretraining
 from milepost.plan.layouts import Sweep, as_flags, as_overrides, find_layout
 from milepost.plan.memory import GB as GB
 from milepost.plan.memory import Footprint, footprint
-from milepost.plan.sizes import find_architecture, find_config, misspelt_sizes
+from milepost.plan.sizes import find_architecture, find_config, key_problems, misspelt_sizes
 from milepost.recipe import AnyRecipe, Recipe
 from milepost.recipe.references import model_reference, with_settings
 
@@ -67,12 +68,21 @@ def make_plan(
     if model is None:
         why = "Only Megatron-Bridge knows this family" if config else "The model is not here yet"
         plan.skipped.append(f"{why}: {_NEED_SIZES}.")
+    if config and (faults := list(key_problems(recipe, config))):
+        plan.problems += faults
+        return plan
+    if config and folder and (unknown := unknown_keys(config)):
+        plan.suggestions.append(
+            f"config.json has {', '.join(unknown):.200}, which neither Milepost nor transformers reads for this family."
+        )
     if not isinstance(recipe, Recipe):
         return plan
-    if folder is None:
-        plan.skipped.append("The tokenizer is not here yet: whether the reward and the chat template agree.")
+    plan.problems += engines.config_problems(recipe, config) if config else ()
+    if folder and any(folder.glob("tokenizer*")):
+        plan.problems += advice.template_problems(recipe, folder)
     else:
-        plan.problems += [*advice.template_problems(recipe, folder), *advice.function_problems(recipe)]
+        plan.skipped.append("The tokenizer is not here yet: whether the reward and the chat template agree.")
+    plan.problems += advice.function_problems(recipe) if folder else ()
     return plan
 
 

@@ -1,33 +1,44 @@
 """A model's sizes: from its folder when that is here, or else from the copy in the recipe."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from milepost.errors import UserError
 from milepost.models import CONFIG, Architecture, is_known, read_config
+from milepost.models.bridged import is_bridged
+from milepost.models.keys import check_keys, function_keys
+from milepost.models.positions import POSITIONS, sliding_window, usable_context, with_rope
+from milepost.models.transformer import Transformer
 from milepost.recipe import Recipe, Training
 from milepost.recipe.references import GENERATED_MODEL
 
 
 def sizes_of(config: dict[str, Any]) -> dict[str, Any]:
     """What a recipe carries as `model.sizes`."""
-    return Architecture.from_config(config).essentials(config)
+    return (
+        function_keys(config) if is_bridged(config) else Architecture.from_config(config).essentials(config)
+    )
 
 
 def find_config(recipe: Training, folder: Path | None) -> dict[str, Any] | None:
-    source, sizes = Path(recipe.model.source), recipe.model.sizes
+    """Return the config that the recipe trains with, if it is known yet."""
+    source, sizes, rope = Path(recipe.model.source), recipe.model.sizes, recipe.model.rope_scaling
     if folder is None and source.is_absolute():
         folder = source
-    if folder is None:
-        if sizes is None and recipe.model.source == GENERATED_MODEL:
-            raise UserError("A generated model needs model.sizes.")
-        return sizes
-    config = read_config(folder)
-    if sizes is not None:
-        stated = vars(Architecture.from_config(sizes, "model.sizes"))
-        real = vars(Architecture.from_config(config, str(folder / CONFIG)))
+    if folder is None and sizes is None and recipe.model.source == GENERATED_MODEL:
+        raise UserError("A generated model needs model.sizes.")
+    if (config := read_config(folder) if folder else sizes) is None:
+        return None
+    config = with_rope(config, rope)
+    if not (is_known(config) or is_bridged(config)):
+        check_keys(config, str(folder / CONFIG) if folder else "model.sizes")
+    if folder and sizes is not None:
+        stated, real = _compared(sizes, "model.sizes"), _compared(config, str(folder / CONFIG))
+        for key in ("context", *POSITIONS) if rope is not None else ():
+            stated.pop(key, None)
         if wrong := [f"{k} is {v}, not {stated[k]}" for k, v in real.items() if stated.get(k, v) != v]:
             raise UserError(
                 f"model.sizes does not describe {recipe.model.source}: {'; '.join(wrong)}. "
@@ -36,12 +47,37 @@ def find_config(recipe: Training, folder: Path | None) -> dict[str, Any] | None:
     return config
 
 
+def _compared(config: dict[str, Any], origin: str) -> dict[str, Any]:
+    return (
+        function_keys(config) if is_bridged(config) else dict(vars(Architecture.from_config(config, origin)))
+    )
+
+
 def find_architecture(recipe: Training, config: dict[str, Any] | None) -> Architecture | None:
     """None if the sizes are not here yet, or if only Bridge knows the family."""
     quantized = isinstance(recipe, Recipe) and recipe.rollout.fp8
-    if config is None or (not is_known(config) and recipe.model.load == "bridge" and not quantized):
+    if config is not None and is_bridged(config) and (quantized or not isinstance(recipe, Recipe)):
+        what = "cannot quantise it; set rollout.fp8 to false" if quantized else "trains it only with RL"
+        raise UserError(f"Milepost has no table of a {config['model_type']}'s tensors, so it {what}.")
+    if config is None or (is_bridged(config) and recipe.model.load == "bridge"):
         return None
-    return Architecture.from_config(config, f"{recipe.model.source}/{CONFIG}")
+    model = Architecture.from_config(config, f"{recipe.model.source}/{CONFIG}")
+    return (
+        replace(model, context=usable_context(config) or model.context)
+        if isinstance(model, Transformer)
+        else model
+    )
+
+
+def key_problems(recipe: Training, config: dict[str, Any]) -> Iterator[str]:
+    try:
+        check_keys(config, f"{recipe.model.source}'s config")
+    except UserError as error:
+        yield str(error)
+        return
+    tp, cp, heads = recipe.parallel.tp, recipe.parallel.cp, config.get("num_key_value_heads", 0)
+    if cp > 1 and recipe.cluster.device != "cpu" and sliding_window(config) and heads % (tp * cp):
+        yield f"Under a sliding window TP × CP must divide the {heads} KV heads; set parallel.cp (1 works)."
 
 
 def misspelt_sizes(recipe: Training, model: Architecture | None) -> Iterator[str]:

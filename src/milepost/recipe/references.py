@@ -174,7 +174,11 @@ def _resolve_source(reference: Reference, home: Path) -> str:
     if path := _locate(Path(reference.value), reference, home):
         return str(path)
     if reference.kind == "template":
-        raise UserError(f"prompt.template_file: there is no file {reference.value}.")
+        if reference.value.lower() in ("plain", "chatml"):
+            return str(Path(__file__).parent / "templates" / f"{reference.value.lower()}.jinja")
+        raise UserError(
+            f"prompt.template_file: there is no file {reference.value}. Give one, plain or chatml."
+        )
     if reference.kind == "dataset" and (name := reference.value.lower()) in (*SHORT_NAMES, *GENERATED):
         return SHORT_NAMES.get(name, name)
     if _HUB_ID.fullmatch(reference.value) and not _DATA_FILE.fullmatch(reference.value):

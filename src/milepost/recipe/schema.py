@@ -39,6 +39,8 @@ class Model(Section):
     """Whether the trainer starts from the converted checkpoint or straight from the Hugging Face files."""
     sizes: Annotated[dict[str, Any] | None, Operational] = None
     """What `milepost sizes` prints of `config.json`, so that a dry run or a rehearsal needs no network."""
+    rope_scaling: dict[str, Any] | None = None
+    """Replaces that of `config.json` in the trainer, the engines and the export, as `{rope_type: yarn, factor: 4}`."""
     fp8_source: str | None = None
     """A published FP8 copy for the engines to start from. By default the model is quantised here."""
     fp8_revision: str = "main"
@@ -190,6 +192,8 @@ class Cluster(Section):
 class Guards(Section):
     logprob_gap: Positive | None = 0.5
     """Stop when the engine's and the trainer's log-probabilities differ by more, on average."""
+    probe_gap: Positive | Literal["auto"] | None = "auto"
+    """The same before the first step. `auto` suits the precision, and is off if `logprob_gap` is."""
     steps_without_signal: Count | None = 10
     """Stop after this many steps in a row in which no group's rewards differ."""
 

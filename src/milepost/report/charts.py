@@ -22,6 +22,7 @@ CURVES = {
     "length": "Response length, tokens",
     "cut_share": "Responses cut off",
     "logprob_gap": "Log-probability gap",
+    "logprob_gap_p99": "Log-probability gap, 99th percentile",
     "grad_norm": "Gradient norm",
     "entropy": "Entropy",
     "equal_groups": "Groups with equal rewards",

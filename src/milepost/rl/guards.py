@@ -8,6 +8,7 @@ from typing import Any
 from milepost.errors import GuardError
 from milepost.grading import explain_zero
 from milepost.recipe import Recipe
+from milepost.recipe.schema import Guards
 
 
 def check(recipe: Recipe, history: list[dict[str, Any]]) -> None:
@@ -22,7 +23,7 @@ def check(recipe: Recipe, history: list[dict[str, Any]]) -> None:
         raise GuardError(
             f"At step {last['step']} the engine's and the trainer's log-probabilities differ by "
             f"{last['logprob_gap']:.3g} a token, and guards.logprob_gap allows {guards.logprob_gap:g}. "
-            "The engine is not sampling from the model that is being trained."
+            f"The engine is not sampling from the model that is being trained. {likely_causes(recipe, trained=True)}"
         )
     silent = list(takewhile(lambda row: not row["signal"], reversed(history)))
     if guards.steps_without_signal is not None and len(silent) >= guards.steps_without_signal:
@@ -30,6 +31,41 @@ def check(recipe: Recipe, history: list[dict[str, Any]]) -> None:
             f"No sample has had an advantage for {len(silent)} steps (guards.steps_without_signal). "
             + explain_silence(recipe, silent)
         )
+
+
+def probe_limit(recipe: Recipe) -> float | None:
+    """Return the mean gap that the probe allows. One that a recipe has widened for its steps holds here too."""
+    guards = recipe.guards
+    if guards.probe_gap != "auto":
+        return guards.probe_gap
+    if guards.logprob_gap is None or guards.logprob_gap > (Guards().logprob_gap or 0):
+        return guards.logprob_gap
+    return 0.3 if _quantized(recipe) else 2e-3 if recipe.train.precision == "fp32" else 0.15
+
+
+def likely_causes(recipe: Recipe, *, trained: bool = False, far_only: bool = False) -> str:
+    """Return what most often parts the engine from the trainer under this recipe, the likeliest first."""
+    rollout, proven = recipe.rollout, trained and probe_limit(recipe) is not None
+    positions = "rope scaling or a sliding window that the engine takes differently"
+    causes = {
+        positions: far_only,
+        "rollout.ahead samples with weights one step old, so train.lr may be too high": trained
+        and rollout.ahead,
+        "weights that have grown unstable, as grad_norm and entropy would show": proven,
+        f"rollout.options ({', '.join(rollout.options)})": rollout.engine != "local" and rollout.options,
+        "a model.fp8_source that is not a copy of model.source": recipe.model.fp8_source and not trained,
+        f"the settings under megatron ({', '.join(recipe.megatron)})": recipe.megatron,
+        "the rounding of FP8": _quantized(recipe),
+        "in a mixture, other experts than the engine's, which rollout.routing_replay mends": not rollout.routing_replay,
+        f"another key of config.json that {rollout.engine} and Megatron take differently": True,
+    }
+    listed = [cause for cause, applies in causes.items() if applies]
+    return f"Likely causes, in order: {'; '.join(f'({n}) {cause}' for n, cause in enumerate(listed, 1))}."
+
+
+def _quantized(recipe: Recipe) -> bool:
+    asked = {name.replace("-", "_").lstrip("_") for name in recipe.rollout.options}
+    return bool(recipe.rollout.fp8 or recipe.train.fp8 or asked & {"quantization", "kv_cache_dtype"})
 
 
 def explain_silence(recipe: Recipe, rows: list[dict[str, Any]]) -> str:

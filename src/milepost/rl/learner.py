@@ -10,7 +10,7 @@ import numpy as np
 
 from milepost.errors import UserError
 from milepost.recipe import Recipe, load_function
-from milepost.rl import objective
+from milepost.rl import histogram, objective
 from milepost.rl.loss import PolicyLoss
 from milepost.rl.samples import Rollout, Sample
 from milepost.trainer.batch import Example
@@ -47,6 +47,7 @@ class Learner:
             "lr": updates[-1].lr,
             "signal": sum(example.extras["advantage"] != 0 for example in examples),
             **{name: sums[name] / sums["tokens"] for name in _PER_TOKEN if name in sums},
+            "logprob_gap_p99": histogram.quantile(sums, "gaps", 0.99),
         }
 
     def _probe(self, group: list[Sample]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from milepost.errors import UserError
 from milepost.recipe import load_function
 from milepost.recipe.schema import Algorithm
-from milepost.rl import objective
+from milepost.rl import histogram, objective
 from milepost.trainer.batch import Example
 
 
@@ -35,7 +35,8 @@ class PolicyLoss:
         }
         old = given.get("old", logprobs.detach())
         sums = {"tokens": torch.tensor(len(logprobs)), "entropy": entropy.sum()}
-        sums["logprob_gap"] = (old - given["rollout"]).abs().sum()
+        gaps = (old - given["rollout"]).abs()
+        sums |= {"logprob_gap": gaps.sum(), "gaps": histogram.count(gaps)}
 
         if algorithm.policy_loss is not None:
             loss = _own_loss(algorithm.policy_loss, logprobs, old, advantage)

@@ -9,13 +9,16 @@ from typing import Any
 
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
-from milepost.console import warn
+from milepost.console import say, warn
 from milepost.data import Chat, read_problems
 from milepost.errors import UserError
 from milepost.evaluation import sample_and_grade
 from milepost.grading import Grader
+from milepost.models import read_config
 from milepost.recipe import Recipe, eval_key, run_record
+from milepost.rl.guards import probe_limit
 from milepost.rl.learner import Learner
+from milepost.rl.probe import check_probe, sample_probe
 from milepost.rl.sampler import Sampler
 from milepost.rl.samples import Rollout
 from milepost.rl.turns import Turns
@@ -77,12 +80,16 @@ class Run:
         if park:
             self.engines = start_fleet(nodes, placement, recipe, start.engine, folder.logs)
         shipment = Shipment(start.hf, recipe.rollout.fp8, int(recipe.rollout.bucket_mib * 2**20))
-        self.engines.connect(self.turns, shipment, stale=self.step > 0)
+        self.engines.connect(
+            self.turns, shipment, stale=self.step > 0 or "quantization_config" in read_config(start.hf)
+        )
         reading.check()
         grader = stack.enter_context(Grader(recipe.reward))
         self.sampler = Sampler(
             recipe, read_problems(folder.problems), self.chat, grader, self.engines, folder.progress.touch
         )
+        if probe_limit(recipe) is not None and self.step < recipe.train.last_step:
+            self._probe(taking_turns=shared or park)
         self.background = ThreadPoolExecutor(1)
         stack.callback(self.background.shutdown, wait=False)
 
@@ -145,6 +152,17 @@ class Run:
             score = sample_and_grade(self.engines, self.chat, problems, protocol, self.recipe, folder)
             scores[f"eval/{name}"] = score.value
         return scores
+
+    def _probe(self, *, taking_turns: bool) -> None:
+        examples = sample_probe(
+            self.engines, map(self.chat.encode, self.sampler.problems), self.sampler.sampling
+        )
+        if taking_turns:
+            self.turns.give_to_trainer(self.engines)
+        say(check_probe(self.recipe, self.trainer, examples))
+        self.trainer.work.clear()
+        if taking_turns:
+            self.turns.give_to_engines(self.engines)
 
     def _resume(self) -> None:
         if (saved := self.saves.find_start(self.recipe.branch)) is None:

@@ -41,6 +41,7 @@ class Sampler:
             rollout.top_p,
             rollout.top_k,
             routes=rollout.routing_replay,
+            context=chat.context,
         )
         self.keeps = load_function(algorithm.group_filter) if algorithm.group_filter else None
         if self.keeps is None and algorithm.resample:

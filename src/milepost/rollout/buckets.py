@@ -12,7 +12,8 @@ from torch import Tensor
 from milepost.errors import GuardError
 from milepost.models import Architecture, is_known, read_config
 from milepost.weights.fp8 import quantize_stream
-from milepost.weights.shards import SCALE, read_shards
+from milepost.weights.plain import PlainTensors
+from milepost.weights.shards import SCALE
 
 type Tensors = Iterable[tuple[str, Tensor]]
 
@@ -75,10 +76,7 @@ def expected_shapes(model: Path) -> dict[str, tuple[int, ...]]:
     config = read_config(model)
     if is_known(config):
         return {name: tuple(spec.shape) for name, spec in Architecture.from_config(config).tensors().items()}
-    shapes = {tensor.name: tuple(tensor.shape) for shard in read_shards(model) for tensor in shard.tensors}
-    if config.get("tie_word_embeddings"):
-        shapes.pop("lm_head.weight", None)
-    return shapes
+    return {name: tuple(tensor.shape) for name, tensor in PlainTensors(model).trained.items()}
 
 
 def _accounted(tensors: Tensors, expected: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:

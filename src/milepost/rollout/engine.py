@@ -27,6 +27,12 @@ class Sampling:
     top_k: int | None = None
     routes: bool = False
     """Whether to return the experts that each token went to."""
+    context: int | None = None
+    """How many tokens the model holds, prompt and response together."""
+
+    def limit(self, prompt: Sequence[int]) -> int:
+        """Return how many tokens may follow this prompt. A long one shortens its own response."""
+        return min(self.max_tokens, max(1, self.context - len(prompt))) if self.context else self.max_tokens
 
 
 @dataclass(frozen=True)

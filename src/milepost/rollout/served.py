@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from datetime import timedelta
 from itertools import product
 from pathlib import Path
@@ -16,10 +17,11 @@ from typing import Any
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
 from milepost.console import warn
-from milepost.errors import GuardError, MilepostError
+from milepost.errors import GuardError, MilepostError, UserError
 from milepost.recipe import Recipe
 from milepost.rollout.buckets import Shipment, Tensors
 from milepost.rollout.engine import Completion, Request, Sampling
+from milepost.rollout.fidelity import check_servable
 from milepost.rollout.fleet import WeightSource, by_prompt
 from milepost.rollout.http import Endpoint, EngineGone
 from milepost.rollout.processes import Processes
@@ -40,6 +42,7 @@ class ServedFleet[C: Endpoint](ABC):
     def __init__(self, nodes: Nodes, placement: Placement, recipe: Recipe, folder: Path, logs: Path) -> None:
         self.nodes, self.placement, self.recipe = nodes, placement, recipe
         self.folder, self.logs = folder, logs
+        self.window = check_servable(folder, recipe.rollout.engine)
         self.timeout = timedelta(minutes=recipe.cluster.timeout_minutes)
         self.source: WeightSource | None = None
         self.version: str | None = None
@@ -161,6 +164,12 @@ class ServedFleet[C: Endpoint](ABC):
         return {s.client: [self.placement.trainer.index(slot) for slot in s.slots] for s in servers}
 
     def _sample(self, index: int, rank: int | None, request: Request, sampling: Sampling) -> Completion:
+        sampling = replace(sampling, max_tokens=sampling.limit(request.prompt))
+        if self.window and len(request.prompt) + sampling.max_tokens > self.window:
+            raise UserError(
+                f"{self.recipe.rollout.engine} ignores the model's sliding_window of {self.window:,}, and a prompt "
+                f"of {len(request.prompt):,} tokens with its response may outgrow it. Use the local engine."
+            )
         failures: Counter[Processes[C]] = Counter()
         while True:
             with self.mending:

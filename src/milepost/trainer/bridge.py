@@ -23,7 +23,17 @@ def _import(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 with nullcontext() if HAVE_TRANSFORMER_ENGINE else patch.object(builtins, "__import__", _import):
     from megatron.bridge import AutoBridge
+    from megatron.bridge.models.conversion.mapping_registry import MegatronMappingRegistry
     from megatron.bridge.models.gpt_provider import GPTModelProvider
+    from megatron.bridge.models.hf_pretrained.state import StateDict, StateSource
     from megatron.bridge.models.hybrid.hybrid_provider import HybridModelProvider
 
-__all__ = ["HAVE_TRANSFORMER_ENGINE", "AutoBridge", "GPTModelProvider", "HybridModelProvider"]
+__all__ = [
+    "HAVE_TRANSFORMER_ENGINE",
+    "AutoBridge",
+    "GPTModelProvider",
+    "HybridModelProvider",
+    "MegatronMappingRegistry",
+    "StateDict",
+    "StateSource",
+]

@@ -4,7 +4,7 @@ Their arguments are the same, except that each may be handed its own shard of a 
 """
 
 import gc
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -27,6 +27,7 @@ from milepost.trainer.model import Model
 from milepost.trainer.optimizer import Optimizer
 from milepost.trainer.passes import Passes
 from milepost.trainer.shards import BatchShard, Position
+from milepost.weights.whole import save_tensors
 
 type Batch = Sequence[Example] | BatchShard
 
@@ -113,6 +114,13 @@ class Trainer:
         state = self.optimizer if optimizer else None
         self.saves.append(checkpoint.Save(folder, self.model, state, background=background))
 
+    def save_tensors(self, folder: Path) -> None:
+        """Write the weights under their Hugging Face names, for a family that `export` has no table of."""
+        tensors = self.model.hf_tensors()
+        if dist.get_rank() == 0:
+            save_tensors(tensors, self.model.folder, folder)
+        deque(tensors, maxlen=0)
+
     def save_written(self) -> bool:
         """Whether `finish_save` would have nothing to wait for on this rank."""
         return self.saves[0].written.done()
@@ -187,7 +195,7 @@ class Trainer:
 
     def _add_up(self, results: dict[int, dict[str, Tensor]]) -> dict[str, float]:
         """In the order of the examples, so that the layout does not change the rounding."""
-        mine = {index: {name: float(v) for name, v in result.items()} for index, result in results.items()}
+        mine = {index: dict(_numbers(result)) for index, result in results.items()}
         sums: Counter[str] = Counter()
         for _, result in sorted(item for part in self._gather(mine) for item in part.items()):
             sums.update(result)
@@ -197,6 +205,15 @@ class Trainer:
         """On rank 0, the results of each data-parallel rank."""
         groups = self.model.groups
         return gather_values(results if groups.tp.rank() == groups.cp.rank() == 0 else {})
+
+
+def _numbers(result: dict[str, Tensor]) -> Iterator[tuple[str, float]]:
+    """Yield each scalar by its name, and each entry of a vector that is not 0 as `name/index`."""
+    for name, value in result.items():
+        if value.numel() == 1:
+            yield name, float(value)
+        else:
+            yield from ((f"{name}/{index}", entry) for index, entry in enumerate(value.tolist()) if entry)
 
 
 def _dtypes(tensors: Sequence[Tensor]) -> str:

@@ -12,6 +12,8 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
@@ -52,11 +54,16 @@ class LoneRMSNorm(RMSNorm):
 class PieceAttention(torch.nn.Module):
     """Causal attention in which each piece of the row sees itself and the pieces that it names."""
 
-    def __init__(self, config: Any, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
+    def __init__(
+        self, config: Any, layer_number: int, softmax_scale: float | None, pg_collection: Any, **_: Any
+    ) -> None:
         super().__init__()
         self.scale = softmax_scale
         self.dropout = config.attention_dropout
         self.cp_group = pg_collection.cp
+        slides = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+        self.reach: int | None = config.window_size[0] if slides else None
+        """How many earlier tokens a token sees."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
         """[row, heads, size], with fewer heads for keys and values, to [row, heads, size]."""
@@ -72,11 +79,12 @@ class PieceAttention(torch.nn.Module):
             block_key, block_value = (
                 torch.cat([states[i] for i in block.seen], 2) for states in (keys, values)
             )
+            mask = block.mask if self.reach is None else batch.within_window(block, self.reach)
             output = scaled_dot_product_attention(
                 block_query,
                 block_key,
                 block_value,
-                attn_mask=_causal(block_query, block_key) if block.mask is None else block.mask,
+                attn_mask=_causal(block_query, block_key) if mask is None else mask,
                 dropout_p=self.dropout if self.training else 0.0,
                 scale=self.scale,
                 enable_gqa=True,
@@ -95,22 +103,31 @@ def _causal(query: Tensor, key: Tensor) -> Tensor:
 
 def local_layers(config: Any, vp_stage: int | None = None) -> Any:
     """The spec of one stage's layers."""
-    spec = local_layer(config.num_moe_experts, config.qk_layernorm)
-    return TransformerBlockSubmodules(
-        [spec] * get_num_layers_to_build(config, vp_stage), layer_norm=LoneRMSNorm
-    )
+    first = get_transformer_layer_offset(config, vp_stage)
+    every = config.moe_layer_freq
+    mixtures = every if isinstance(every, list) else [n % every == 0 for n in range(config.num_layers)]
+    specs = [
+        local_layer(
+            config.num_moe_experts if mixture else None, config.qk_layernorm, config.multi_latent_attention
+        )
+        for mixture in mixtures[first : first + get_num_layers_to_build(config, vp_stage)]
+    ]
+    return TransformerBlockSubmodules(specs, layer_norm=LoneRMSNorm)
 
 
-def local_layer(experts: int | None = None, qk_norm: bool = False) -> Any:
+def local_layer(experts: int | None = None, qk_norm: bool = False, latent: bool = False) -> Any:
     """The spec of a transformer's layer. Its checkpoint keys are those of Transformer Engine's."""
-    spec = get_gpt_layer_local_spec(num_experts=experts, qk_layernorm=qk_norm, normalization="RMSNorm")
+    spec = get_gpt_layer_local_spec(
+        num_experts=experts, qk_layernorm=qk_norm, multi_latent_attention=latent, normalization="RMSNorm"
+    )
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
     attention.core_attention = PieceAttention
     if qk_norm:
-        attention.q_layernorm = attention.k_layernorm = LoneRMSNorm
+        attention.q_layernorm = LoneRMSNorm
+        setattr(attention, "kv_layernorm" if latent else "k_layernorm", LoneRMSNorm)
     if experts:
         # Transformer Engine fuses this norm into a dense MLP, but not into a mixture.
         layer.pre_mlp_layernorm = LoneRMSNorm
-        del layer.sharded_state_dict_keys_map["pre_mlp_layernorm."]
+        layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
     return spec

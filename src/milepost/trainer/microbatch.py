@@ -45,6 +45,7 @@ class Block:
     """The pieces whose keys they need."""
     mask: Tensor | None
     """[length, keys]. None for a single piece, which comes last in `seen`."""
+    own: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class MicroBatch:
     slots: Tensor
     """The place of each of `rows` among the scored tokens of all members, one member after another."""
     routes: Tensor | None
+    padding: Tensor
+    """Whether each place of this rank's row is padding."""
 
     @property
     def shares_context(self) -> bool:
@@ -87,6 +90,17 @@ class MicroBatch:
                 runs.append([])
             runs[-1].append(index)
         return [_block(run, self.pieces, self.tokens.device) for run in runs]
+
+    def within_window(self, block: Block, reach: int) -> Tensor:
+        """Return the block's mask for a layer in which a token sees only `reach` earlier ones."""
+        queries, keys = (
+            torch.cat([torch.arange(self.pieces[i].begin, self.pieces[i].end) for i in pieces]).to(
+                self.tokens.device
+            )
+            for pieces in (block.own, block.seen)
+        )
+        near = keys >= queries[:, None] - reach
+        return near & (keys <= queries[:, None] if block.mask is None else block.mask)
 
     @cached_property
     def _orders(self) -> tuple[Tensor, Tensor]:
@@ -130,7 +144,7 @@ def lay_out(
     )
     length = (used + padding) // cp
     tokens, positions, targets = np.zeros((3, length), dtype=np.int64)
-    slots = np.full(length, -1)
+    slots, padded = np.full(length, -1), np.ones(length, dtype=bool)
     routes = _padding_routes(examples, length)
     place = 0
     for piece in (pieces[index] for index in own):
@@ -140,6 +154,7 @@ def lay_out(
             source = np.arange(piece.begin, min(piece.end, len(example.tokens) - 1))
             here = slice(place, place + len(source))
             tokens[here], targets[here] = example.tokens[source], example.tokens[source + 1]
+            padded[here] = False
             scored = source + 1 - example.start
             slots[here] = np.where(scored >= 0, first_slot[piece.example] + scored, -1)
             if routes is not None and example.routes is not None:
@@ -158,6 +173,7 @@ def lay_out(
         targets=torch.from_numpy(targets[rows]).to(device),
         slots=torch.from_numpy(slots[rows]).to(device),
         routes=None if routes is None else torch.from_numpy(routes).to(device),
+        padding=torch.from_numpy(padded).to(device),
     )
 
 
@@ -165,7 +181,7 @@ def _block(run: list[int], pieces: list[Piece], device: torch.device) -> Block:
     seen = tuple(dict.fromkeys(other for index in run for other in (*pieces[index].context, index)))
     length = sum(pieces[index].length for index in run)
     if len(run) == 1:
-        return Block(length, seen, None)
+        return Block(length, seen, None, tuple(run))
     sizes = [pieces[other].length for other in seen]
     mask = torch.zeros(length, sum(sizes), dtype=torch.bool)
     for index, rows in zip(run, mask.split([pieces[index].length for index in run]), strict=True):
@@ -174,7 +190,7 @@ def _block(run: list[int], pieces: list[Piece], device: torch.device) -> Block:
                 part.copy_(torch.ones_like(part).tril_())
             elif other in pieces[index].context:
                 part.fill_(True)
-    return Block(length, seen, mask.to(device))
+    return Block(length, seen, mask.to(device), tuple(run))
 
 
 def _common_start(examples: Sequence[Example]) -> int:

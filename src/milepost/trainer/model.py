@@ -19,15 +19,21 @@ from torch import Tensor
 
 from milepost.cluster.toolkit import check_cudnn
 from milepost.errors import MilepostError, UserError
-from milepost.models import Architecture, read_config
+from milepost.models import CONFIG, Architecture, is_known, read_config
 from milepost.models.hyena import Hyena
+from milepost.models.keys import check_keys
+from milepost.models.nemotron import NemotronH
 from milepost.recipe import Training
 from milepost.trainer import overlap
-from milepost.trainer.bridge import HAVE_TRANSFORMER_ENGINE, AutoBridge
+from milepost.trainer.balance import RouterLosses
+from milepost.trainer.bridge import HAVE_TRANSFORMER_ENGINE
 from milepost.trainer.hyena import weights as vortex
 from milepost.trainer.hyena.provider import HyenaProvider
+from milepost.trainer.naming import hf_names, open_bridge
 from milepost.trainer.nemotron.provider import NemotronProvider
+from milepost.trainer.positions import Positions
 from milepost.trainer.settings import configure
+from milepost.weights.source import check_accounts
 
 
 class Model:
@@ -39,14 +45,13 @@ class Model:
         if self.transformer_engine:
             check_cudnn(import_module("transformer_engine_torch").get_cudnn_version())
         self.parallel_load = recipe.train.parallel_load
-        self.bridge, provider = _describe(folder)
+        self.bridge, provider, positions = _describe(folder)
         self.recurrent = isinstance(provider, NemotronProvider | HyenaProvider)
         """Whether some layer reads a sequence as one run of the row."""
         overlapped = recipe.megatron.get("tp_comm_overlap") and self.transformer_engine
         tokens = overlap.row_tokens(recipe) if overlapped else 0
         self.configs = configure(provider, recipe, transformer_engine=self.transformer_engine)
         self.config = self.configs.model
-        self._check_local_layers()
         provider.initialize_model_parallel(
             seed=recipe.seed % 2**31, distributed_timeout_minutes=recipe.cluster.timeout_minutes
         )
@@ -58,10 +63,13 @@ class Model:
                 ddp_config=self.configs.data_parallel, pg_collection=self.groups
             )
         self.bare: list[Any] = unwrap_model(self.chunks)
+        if positions:
+            positions.apply(self.bare)
+        self.router_losses = RouterLosses(self.config, self.bare)
         self._connect_gradient_hooks()
 
     def load_hf(self) -> None:
-        """Bridge only warns of a tensor that it cannot find, so unfilled weights are made to show."""
+        """Fill the weights. Bridge only warns of a tensor that it cannot find, so unfilled ones are made to show."""
         if self.bridge is None:
             for chunk, state in zip(self.bare, self.sharded_state().values(), strict=True):
                 vortex.fill(state, self.folder)
@@ -74,9 +82,10 @@ class Model:
         weights += [item for chunk in self.bare for item in chunk.named_buffers() if "expert_bias" in item[0]]
         for _, value in weights:
             value.data.fill_(torch.nan)
-        tasks = self.bridge.get_conversion_tasks(self.bare)
-        if all(task is not None for task in tasks):
-            self.bridge.load_hf_weights(self.bare)
+        needed = {name for task in self._tasks for name in hf_names(task)}
+        stored = set(self.bridge.hf_pretrained.state.keys())
+        check_accounts(self.folder, missing=list(needed - stored), leftover=list(stored - needed))
+        self.bridge.load_hf_weights(self.bare)
         if unfilled := [name for name, value in weights if not value.isfinite().all()]:
             raise UserError(f"{self.folder} has no finite weights for {', '.join(unfilled[:4])}.")
 
@@ -163,32 +172,21 @@ class Model:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             self.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
 
-    def _check_local_layers(self) -> None:
-        config = self.config
-        plain = config.normalization == "RMSNorm" and not (
-            config.window_size or config.layernorm_zero_centered_gamma or config.multi_latent_attention
-        )
-        if not (plain or self.transformer_engine):
-            raise UserError(
-                f"The model in {self.folder} needs Transformer Engine. Without it Milepost has only "
-                "full attention and RMS norms."
-            )
-
 
 def uses_transformer_engine(device: torch.device) -> bool:
     return HAVE_TRANSFORMER_ENGINE and device.type == "cuda"
 
 
-def _describe(folder: Path) -> tuple[Any, Any]:
-    """The bridge that names the model's tensors, unless Bridge lacks the family, and the model's provider."""
-    family = read_config(folder).get("model_type")
-    # Reading the table also refuses the settings that Bridge would silently ignore.
-    table = Architecture.read(folder) if family in ("striped_hyena_2", "nemotron_h") else None
+def _describe(folder: Path) -> tuple[Any, Any, Positions | None]:
+    """Return the bridge that names the model's tensors, the model's provider, and what Bridge omits of positions."""
+    config = read_config(folder)
+    check_keys(config, str(folder / CONFIG))
+    table = Architecture.read(folder) if is_known(config) else None
     if isinstance(table, Hyena):
-        return None, HyenaProvider.of(table)
-    try:
-        bridge = AutoBridge.from_hf_pretrained(folder)
-    except ValueError as error:
-        raise UserError(f"Megatron-Bridge cannot build the model in {folder}: {error}") from None
-    provider = bridge.to_megatron_provider(load_weights=False)
-    return bridge, NemotronProvider.of(provider) if table else provider
+        return None, HyenaProvider.of(table), None
+    bridge = open_bridge(folder)
+    if isinstance(table, NemotronH):
+        return bridge, NemotronProvider.of(bridge.to_megatron_provider(load_weights=False)), None
+    positions = Positions(config, bridge.hf_pretrained.config)
+    positions.configure(provider := bridge.to_megatron_provider(load_weights=False))
+    return bridge, provider, positions

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from milepost.recipe import Training
@@ -35,7 +36,8 @@ class Passes:
             multiple=parallel.pp if parallel.vp > 1 else 1,
             align=2 * parallel.cp if parallel.cp > 1 else 1,
             share=parallel.cp == 1
-            and not (model.transformer_engine or model.recurrent)
+            and not (model.transformer_engine or model.recurrent or self.config.multi_latent_attention)
+            and not model.router_losses.on  # They count a context once for each of its examples.
             and self.config.position_embedding_type == "rope",
         )
         self.replays = {
@@ -67,6 +69,7 @@ class Passes:
             [(_, shard)] = shard_batch(examples, [self.position], backward=backward)
         replay.check_recorded(shard.examples, self.columns)
         count = len(shard.micro_batches)
+        self.model.router_losses.tokens = shard.tokens
         for chunk in self.model.chunks:
             chunk.train(backward)
         # Where Megatron averages gradients over micro-batches and ranks, this makes them a sum again.
@@ -114,9 +117,18 @@ class Passes:
             position_ids=batch.positions[None],
             attention_mask=None,
             packed_seq_params=self._describe(batch),
+            padding_mask=self._padding(batch, chunk),
             output_processor=partial(self._score, chunk, batch, temperature),
         )
         return output, partial(self._finish, batch, examples, head)
+
+    def _padding(self, batch: MicroBatch, chunk: Any) -> Tensor | None:
+        if not self.model.router_losses.on:
+            return None
+        # Megatron's GPT model splits the mask for sequence parallelism, but only on its first stage.
+        if self.config.sequence_parallel and (self.model.recurrent or not unwrap_model(chunk).pre_process):
+            return batch.padding.chunk(self.groups.tp.size())[self.groups.tp.rank()][None]
+        return batch.padding[None]
 
     def _describe(self, batch: MicroBatch) -> PackedRow:
         edges = [0, len(batch.tokens)] if self.packing.share else batch.boundaries

@@ -9,6 +9,7 @@ from typing import Any
 
 from milepost.console import say, warn
 from milepost.errors import UserError, changed_since_named
+from milepost.models import CONFIG, is_known
 from milepost.recipe.schema import Train
 from milepost.store import MANIFEST, Manifest, RunFolder, hash_file, hash_json, write_atomically
 from milepost.store.run import step_of
@@ -136,6 +137,8 @@ class Saves:
         self.trainer.call("begin_save", saved.folder, optimizer, self.train.async_save)
         for name, content in self.description.items():
             write_atomically(saved.folder / "hf" / name, content)
+        if not is_known(json.loads(self.description[CONFIG])):
+            self.trainer.call("save_tensors", saved.folder / "hf")
         self.unfinished.append((saved, self.trainer.call("counters")[0]))
 
     def _require_whole(self, folder: Path) -> None:

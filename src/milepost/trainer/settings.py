@@ -122,7 +122,10 @@ def _model(recipe: Training, provider: Any) -> dict[str, Any]:
         "moe_router_bias_update_rate": 0.0,
         "moe_router_dtype": "fp32",
         "moe_router_fusion": False,  # The fused router never asks for replayed experts.
+        "mtp_num_layers": None,  # Its language-model loss would join the policy's, unseen by any guard.
     }
+    if recipe.megatron.get("moe_aux_loss_coeff"):  # Under "none" the coefficient would do nothing.
+        settings["moe_router_load_balancing_type"] = "aux_loss"
     if recipe.train.fp8:
         settings |= {"fp8": "hybrid", "fp8_amax_history_len": 16, "fp8_amax_compute_algo": "max"}
     if recipe.train.recompute:
@@ -141,7 +144,8 @@ def _fused(provider: Any) -> dict[str, Any]:
         "moe_grouped_gemm": bool(provider.num_moe_experts),
         "gradient_accumulation_fusion": have_apex,
         # Bridge leaves these two off for most families. Unfused, RoPE loops over a row's sequences in Python.
-        "apply_rope_fusion": provider.position_embedding_type == "rope",
+        "apply_rope_fusion": provider.position_embedding_type == "rope"
+        and not provider.multi_latent_attention,
         "bias_activation_fusion": provider.gated_linear_unit and provider.activation_func is silu,
     }
 

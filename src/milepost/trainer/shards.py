@@ -29,6 +29,8 @@ class BatchShard:
     examples: list[Example]
     micro_batches: list[list[Bundle]]
     """Their members are places in `examples`."""
+    tokens: int = 0
+    """How many the model reads in the whole batch."""
 
 
 def shard_batch(
@@ -36,6 +38,7 @@ def shard_batch(
 ) -> Iterator[tuple[list[int], BatchShard]]:
     """Pack a batch once, and yield each shard of it with the ranks that take it. `positions` is by rank."""
     plans = (positions[0].backward if backward else positions[0].forward).plan(examples)
+    tokens = sum(len(example.tokens) - 1 for example in examples)
     ranks = defaultdict(list)
     for rank, position in enumerate(positions):
         ranks[position].append(rank)
@@ -48,7 +51,7 @@ def shard_batch(
             for bundles in plan
         ]
         own = [_with_routes_of(examples[index], position.layers) for index in indices]
-        yield takers, BatchShard(len(examples), indices, own, micro_batches)
+        yield takers, BatchShard(len(examples), indices, own, micro_batches, tokens)
 
 
 def _with_routes_of(example: Example, layers: tuple[int, ...] | None) -> Example:

@@ -6,6 +6,7 @@ from typing import Any
 
 from milepost.models import CONFIG, read_config
 from milepost.models.config import refuse_lfs_pointer
+from milepost.models.positions import with_rope
 from milepost.store import write_atomically
 
 PATTERNS = (
@@ -53,6 +54,12 @@ def with_config(
         # transformers 5 writes the first name, and 4 the second.
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"torch_dtype": dtype}
     return description if config == original else description | {CONFIG: json_bytes(config)}
+
+
+def with_rope_scaling(description: dict[str, bytes], scaling: dict[str, Any] | None) -> dict[str, bytes]:
+    if scaling is None:
+        return description
+    return description | {CONFIG: json_bytes(with_rope(json.loads(description[CONFIG]), scaling))}
 
 
 def copy_description(hf_dir: Path, folder: Path) -> None:

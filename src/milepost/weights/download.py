@@ -3,26 +3,35 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
 
 from milepost.console import say
 from milepost.errors import UserError, changed_since_named
 from milepost.models import CONFIG, is_known, read_config
+from milepost.models.config import refuse_adapter
 from milepost.store import Manifest
 from milepost.store.contents import Unchanged, hash_contents
 from milepost.store.hub import explained, resolve_revision
-from milepost.weights.description import PATTERNS, read_description
+from milepost.weights.description import PATTERNS, read_description, with_rope_scaling
 from milepost.weights.output import check_space, claimed, read_claim
 from milepost.weights.shards import INDEX, SINGLE, no_weights, read_index, read_shards
 from milepost.weights.source import Source
 
 
-def download(source: str | Path, folder: Path, revision: str = "main", expect: str | None = None) -> None:
+def download(
+    source: str | Path,
+    folder: Path,
+    revision: str = "main",
+    expect: str | None = None,
+    rope: dict[str, Any] | None = None,
+) -> None:
     """Link a model's files from `folder`.
 
     A folder keeps the commit that `revision` named when it was first made, wherever the branch moves. `expect` is
-    the hash that a run's local model must have, of which all but the weights is copied.
+    the hash that a run's local model must have, of which all but the weights is copied. `rope` replaces the
+    config's rope scaling.
     """
     source, claim = str(source), read_claim(folder)
     from_hub_before = claim.get("source") == source and claim["commit"]  # DIR may be named like the model.
@@ -42,7 +51,7 @@ def download(source: str | Path, folder: Path, revision: str = "main", expect: s
     if expect and hash_contents(files) != expect:
         raise UserError(changed_since_named(files))
     names = _checked_files(files)
-    copies = read_description(files) if expect else {}
+    copies = with_rope_scaling(read_description(files), rope) if expect or rope is not None else {}
     linked = [name for name in names if name not in copies]
 
     with claimed(
@@ -77,6 +86,7 @@ def _fetch(repo_id: str, commit: str) -> Path:
         sizes = {file.path: file.size for file in get_cached_repo_tree(repo_id, revision=commit)}
     except errors.CachedRepoTreeNotFoundError:  # Offline, with a cache that an older library filled.
         return snapshot
+    refuse_adapter(repo_id, sizes)
     if CONFIG not in sizes:
         raise UserError(f"{repo_id} has no {CONFIG}, so it is not a model that transformers loads.")
     if INDEX not in sizes and SINGLE not in sizes:

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from functools import partial
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from milepost.errors import UserError
-from milepost.models import CONFIG, Architecture
+from milepost.models import CONFIG, Architecture, read_config
+from milepost.models.bridged import is_bridged
 from milepost.store import MANIFEST, Manifest, hash_file
 from milepost.weights.blocks import slices
 from milepost.weights.buffers import borrow
 from milepost.weights.chunks import ChunkReader
-from milepost.weights.description import read_description, with_config
+from milepost.weights.description import read_description, with_config, with_rope_scaling
 from milepost.weights.output import claimed, hashes_of
 from milepost.weights.reading import check_finite, raw, torch_dtype
 from milepost.weights.shards import FLOATS, Entry, header_of, index_of, size_of, split
@@ -29,21 +31,35 @@ from milepost.weights.torch_dist import (
     overlap,
     read_parameters,
 )
+from milepost.weights.whole import export_saved
 
 Piece = tuple[tuple[slice, ...], Tensor]
 """Values, and where they go in a slice of a Hugging Face tensor."""
 _DTYPES = FLOATS | {"bf16": FLOATS["bfloat16"], "fp16": FLOATS["float16"], "fp32": FLOATS["float32"]}
 
 
-def export(checkpoint: Path, folder: Path, hf_dir: Path | None = None, dtype: str | None = None) -> None:
+def export(
+    checkpoint: Path,
+    folder: Path,
+    hf_dir: Path | None = None,
+    dtype: str | None = None,
+    rope: dict[str, Any] | None = None,
+) -> None:
     """`hf_dir` has the config and tokenizer, if the checkpoint does not. Without `dtype`, nothing is cast."""
     if dtype is not None and dtype not in _DTYPES:
         raise UserError(f"--dtype is {dtype!r}, but should be one of {', '.join(_DTYPES)}.")
     cast = _DTYPES[dtype] if dtype else None
     files = find_checkpoint(checkpoint)
     hf_dir = hf_dir or _find_description(checkpoint)
+    description = with_rope_scaling(read_description(hf_dir), rope)
+    if is_bridged(read_config(hf_dir)):
+        if cast:
+            raise UserError(
+                f"{checkpoint} is of a family that is exported as it was trained. Leave out --dtype."
+            )
+        export_saved(checkpoint, checkpoint / DESCRIPTION, description, folder)
+        return
     architecture = Architecture.read(hf_dir)
-    description = read_description(hf_dir)
     saved: dict[str, list[Saved]] = {}
     for each in read_parameters(files, architecture):
         for name in each.parameter.parts:

@@ -1,5 +1,6 @@
 """A model with random weights: the start of pretraining, or a stand-in for rehearsals and tests."""
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from milepost.errors import UserError
 from milepost.models import CONFIG, Architecture
+from milepost.models.bridged import is_bridged
 from milepost.models.transformer import Transformer
 from milepost.store import hash_json, write_atomically
 from milepost.weights.blocks import slices
@@ -40,6 +42,9 @@ def generate_model(
     With `pretraining` the weights are those that training starts from, and the tokenizer is the caller's
     business. Without it every tensor matters to the output, and there is a tokenizer of bytes.
     """
+    if is_bridged(config) and not pretraining:
+        _generate_with_transformers(config, folder, seed, dtype)
+        return
     architecture = Architecture.from_config(config)
     if pretraining or not isinstance(architecture, Transformer):
         config = architecture.completed(config)
@@ -65,6 +70,21 @@ def generate_model(
         {CONFIG: json_bytes(config)} if pretraining else _with_tokenizer(config, architecture.context)
     )
     for name, content in (index_of(shards) | with_config(description, dtype=stored.name)).items():
+        write_atomically(folder / name, content)
+
+
+def _generate_with_transformers(config: dict[str, Any], folder: Path, seed: int, dtype: torch.dtype) -> None:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)), dtype=dtype)
+    for tensor in built.state_dict().values():
+        # Norms and biases begin as constants, under which a swap of two would not show.
+        tensor.add_(torch.randn(tensor.shape) * (tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.1))
+    built.save_pretrained(folder)
+    named = {"architectures": [type(built).__name__]} | config
+    description = _with_tokenizer(named, built.config.max_position_embeddings)
+    for name, content in with_config(description, dtype=str(dtype).removeprefix("torch.")).items():
         write_atomically(folder / name, content)
 
 

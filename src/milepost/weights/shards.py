@@ -79,7 +79,7 @@ def read_shards(folder: Path) -> list[Shard]:
     """The folder's shards, checked against its index, with fused experts taken apart."""
     if not (folder / INDEX).exists():
         if (folder / SINGLE).exists():
-            return [_unfused(_read_shard(folder / SINGLE))]
+            return [read_shard(folder / SINGLE)]
         raise UserError(no_weights(str(folder), [path.name for path in folder.iterdir()]))
     index = read_index(folder / INDEX)
     if (folder / SINGLE).exists() and SINGLE not in index:
@@ -96,6 +96,10 @@ def read_shards(folder: Path) -> list[Shard]:
             raise UserError(f"{folder / INDEX} is wrong: it does not list {some(held - listed)} in {file}.")
         shards.append(_unfused(shard))
     return shards
+
+
+def read_shard(path: Path) -> Shard:
+    return _unfused(_read_shard(path))
 
 
 def read_index(path: Path) -> dict[str, set[str]]:

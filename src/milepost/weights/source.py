@@ -35,7 +35,7 @@ class Source:
     def open(cls, folder: Path) -> Self:
         config = read_config(folder)
         architecture = Architecture.from_config(config, str(folder / CONFIG))
-        _check_quantization(config, folder)
+        check_quantization(config, folder)
         shards = read_shards(folder)
         specs = architecture.tensors()
         embedding = next(name for name, spec in specs.items() if spec.role is Role.EMBEDDING)
@@ -122,7 +122,7 @@ def _renamed(shard: Shard, old: str, new: str) -> Shard:
     return replace(shard, tensors=[replace(t, name=new) if t.name == old else t for t in shard.tensors])
 
 
-def _check_quantization(config: dict[str, Any], folder: Path) -> None:
+def check_quantization(config: dict[str, Any], folder: Path) -> None:
     match config.get("quantization_config"):
         case None:
             pass

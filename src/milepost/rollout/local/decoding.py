@@ -21,6 +21,7 @@ from milepost.rollout.local.sampler import draw
 def decode(model: Any, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
     prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))}
     generators = [torch.Generator(model.device).manual_seed(request.seed) for request in requests]
+    limits = [sampling.limit(request.prompt) for request in requests]
     tokens: list[list[int]] = [[] for _ in requests]
     logprobs: list[list[float]] = [[] for _ in requests]
     with _Rows(model, sampling.routes).recording() as rows:
@@ -36,7 +37,7 @@ def decode(model: Any, requests: Sequence[Request], sampling: Sampling) -> list[
             ):
                 tokens[index].append(token)
                 logprobs[index].append(logprob)
-                if token not in sampling.stop_tokens and len(tokens[index]) < sampling.max_tokens:
+                if token not in sampling.stop_tokens and len(tokens[index]) < limits[index]:
                     going.append(row)
             if not going:
                 break

@@ -14,8 +14,8 @@ from milepost.models import read_config
 from milepost.rollout.local.attention import use_grouped_attention
 from milepost.rollout.local.mamba import is_hybrid, use_recurrence
 from milepost.rollout.local.packed import PackedLinear, pack_linears
-from milepost.weights import read_tensors
 from milepost.weights.fp8 import dequantize
+from milepost.weights.plain import PlainTensors
 from milepost.weights.shards import SCALE
 
 _ROUTER_BIAS = ".e_score_correction_bias"
@@ -53,9 +53,9 @@ def _read(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
         if name.endswith(_ROUTER_BIAS):
             bias.data = bias.data.float()
     loader = Loader(model.eval().requires_grad_(False))
-    for name, tensor in read_tensors(folder):
-        if name != "lm_head.weight" or name in loader.targets:
-            loader.put(name, tensor)
+    tensors = PlainTensors(folder)
+    for name in tensors.trained:
+        loader.put(name, tensors.read(name, dtype))
     loader.finish()
     return model
 

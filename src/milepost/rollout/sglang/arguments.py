@@ -6,10 +6,14 @@ from typing import Any
 from milepost.cluster.placement import by_node
 from milepost.models import CONFIG, read_config
 from milepost.recipe import Recipe
+from milepost.rollout.fidelity import served_context
 from milepost.rollout.flags import DTYPES, further_options, words
 from milepost.rollout.processes import PORTS as PORTS
 from milepost.rollout.processes import Site as Site
 from milepost.rollout.sglang.requirements import RESERVED
+
+_KEPT_BACK = 8
+"""SGLang refuses a prompt or cuts a response a few tokens short of its context."""
 
 
 def command_lines(recipe: Recipe, folder: Path, site: Site) -> list[list[str]]:
@@ -43,6 +47,8 @@ def _options(recipe: Recipe, folder: Path, site: Site) -> dict[str, Any]:
         "enable_deterministic_inference": on_cpu if rollout.deterministic is None else rollout.deterministic,
         "enable_return_routed_experts": rollout.routing_replay,
     }
+    if context := served_context(folder):
+        options["context_length"] = context + _KEPT_BACK
     if on_cpu:
         options["sleep_on_idle"] = True  # An idle scheduler would spin on a core that the trainer needs.
         # Without a number SGLang gives the cache most of the machine's memory.

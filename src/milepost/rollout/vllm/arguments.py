@@ -6,6 +6,7 @@ from typing import Any
 from milepost.cluster.devices import DEVICES
 from milepost.cluster.placement import by_node
 from milepost.recipe import Recipe
+from milepost.rollout.fidelity import served_context
 from milepost.rollout.flags import DTYPES, further_options, words
 from milepost.rollout.processes import Site
 from milepost.rollout.vllm.requirements import RESERVED
@@ -26,6 +27,7 @@ def raw_logprobs(recipe: Recipe) -> bool:
 def command_lines(recipe: Recipe, folder: Path, site: Site) -> list[list[str]]:
     """vLLM's arguments for each node of the engine. Only the first node serves HTTP."""
     options, further = _options(recipe, site), further_options(recipe.rollout.options, RESERVED)
+    options["max_model_len"] = served_context(folder)
     for name, value in further.items():
         if value is False and "." not in name:  # Many of vLLM's switches are on unless turned off.
             options.pop(name, None)
@@ -61,6 +63,7 @@ def environment(recipe: Recipe, address: str) -> dict[str, str]:
         "VLLM_BATCH_INVARIANT": "1" if recipe.rollout.deterministic else "0",
         "VLLM_USE_RUST_FRONTEND": "0",  # It would not run our middleware.
         "VLLM_HOST_IP": address,  # Otherwise it is found by way of a public DNS server's.
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # Under YaRN, a config may state the context before its stretch.
         "VLLM_NO_USAGE_STATS": "1",
         # vLLM would ask whether NVIDIA's kernel repository answers, and FlashInfer would download from it.
         "FLASHINFER_CUBINS_REPOSITORY": "",

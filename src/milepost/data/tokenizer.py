@@ -1,0 +1,38 @@
+"""Loading a model's tokenizer, and checking that it is the one that the model was trained with."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from milepost.errors import UserError
+
+_TEXT = "Let x = 12345.\n\nThen f(x), which isn't \\frac{1}{2}, is  \\boxed{-7}!"
+
+
+def load_checked(folder: Path) -> Any:
+    """Return transformers' tokenizer, or `tokenizer.json` as it stands where the two disagree.
+
+    A class that `tokenizer_config.json` names may rebuild the tokenizer in its own way. So DeepSeek's byte-level
+    vocabulary, under Llama's class, loses every space.
+    """
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if not (folder / "tokenizer_config.json").is_file():
+        raise UserError(f"{folder} has no tokenizer_config.json. Give a Hugging Face model's folder.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from None
+    if (file := folder / "tokenizer.json").is_file() and type(tokenizer) is not PreTrainedTokenizerFast:
+        stored = Tokenizer.from_file(str(file)).encode(_TEXT, add_special_tokens=False).ids
+        if stored != tokenizer.encode(_TEXT, add_special_tokens=False) or _round_trip(tokenizer) != _TEXT:
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    if (found := _round_trip(tokenizer)) != _TEXT:
+        raise UserError(f"The tokenizer in {folder} changes text: {_TEXT!r} comes back as {found!r}.")
+    return tokenizer
+
+
+def _round_trip(tokenizer: Any) -> str:
+    tokens = tokenizer.encode(_TEXT, add_special_tokens=False)
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False).removeprefix(" ")

@@ -1,0 +1,85 @@
+"""Tokenizers and templates as real checkpoints have them."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer, normalizers
+
+from milepost.data import Chat, Problem
+from milepost.data.prepare import prepare
+from milepost.errors import UserError
+from milepost.recipe import Data, Prompt, load_recipe
+from milepost.store import Manifest, manifest_path
+from milepost.weights.generate import generate_model
+from tests.data.tokenizer import END, STOP, write_tokenizer
+from tests.models.tiny import tiny_config
+
+PROBLEM = Problem("one", [{"role": "user", "content": "What is 1 + 1?"}], "2")
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def shipped(name):
+    return load_recipe("quickstart", [f"prompt.template_file={name}"]).prompt.model_copy(
+        update={"template": {}}
+    )
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_tokenizer(tmp_path / "model")
+
+
+def test_a_byte_level_vocabulary_under_llamas_class_keeps_its_spaces(folder):
+    expected = Chat(folder, Prompt()).encode(PROBLEM)
+    edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    chat = Chat(folder, Prompt())
+    assert chat.encode(PROBLEM) == expected and PROBLEM.text in chat.decode(expected)
+
+
+def test_a_tokenizer_that_changes_text_is_refused(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.Replace(" ", "")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with pytest.raises(UserError, match="changes text"):
+        Chat(folder, Prompt())
+
+
+def test_a_token_beyond_the_embedding_is_refused_only_in_use(folder):
+    edit(folder / "config.json", vocab_size=STOP + 1)
+    assert Chat(folder, Prompt()).encode(PROBLEM)
+    with pytest.raises(UserError, match=r"<think>, which is token 258.*258 rows"):
+        Chat(folder, Prompt(template={"enable_thinking": True})).encode(PROBLEM)
+
+
+def test_the_end_of_a_turn_stops_a_response_though_no_config_lists_it(folder):
+    edit(folder / "tokenizer_config.json", eos_token="<|stop|>")
+    assert Chat(folder, Prompt()).stop_tokens == (END, STOP)
+
+
+def test_the_plain_template_suits_any_base_model(folder):
+    edit(folder / "tokenizer_config.json", chat_template=None)
+    with pytest.raises(UserError, match="plain, chatml"):
+        Chat(folder, Prompt())
+    chat = Chat(folder, shipped("plain"))
+    assert chat.decode(chat.encode(PROBLEM)) == "User: What is 1 + 1?\n\nAssistant:"
+
+
+def test_chatml_needs_its_tokens(folder, tmp_path):
+    with pytest.raises(UserError, match=r"<\|im_end\|>, which is no token"):
+        Chat(folder, shipped("ChatML"))
+    generate_model(tiny_config("qwen3"), tmp_path / "qwen")
+    assert Chat(tmp_path / "qwen", shipped("chatml")).encode(PROBLEM) == Chat(
+        tmp_path / "qwen", Prompt()
+    ).encode(PROBLEM)
+
+
+def test_prepare_counts_the_prompts_that_shorten_their_response(folder, tmp_path):
+    rows = [{"prompt": "x" * length, "label": "1"} for length in (10, 150, 160, 300)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = Data(source=str(tmp_path / "rows.jsonl"), max_prompt_tokens=1000, too_long="drop")
+    prepare(data, tmp_path / "out.jsonl", Prompt(), "math", folder, max_tokens=64)
+    findings = Manifest.read(manifest_path(tmp_path / "out.jsonl")).details["findings"]
+    assert (findings["shortened"]["count"], findings["too_long"]["count"]) == (2, 1)

@@ -1,0 +1,108 @@
+"""What `plan` makes of a model's config, before any node is asked for."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from milepost.chain.rehearsal import shrink
+from milepost.cli import app
+from milepost.errors import UserError
+from milepost.models import read_config
+from milepost.models.positions import with_rope
+from milepost.plan import make_plan
+from milepost.recipe import load_recipe, run_id
+from milepost.weights.generate import generate_model
+from tests.models.tiny import BRIDGED, tiny_config
+from tests.runs import tiny_recipe
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+def recipe_of(folder, config, *overrides):
+    (folder / "model").mkdir(exist_ok=True)
+    (folder / "model" / "config.json").write_text(json.dumps(config))
+    return tiny_recipe(folder, f"model.source={folder / 'model'}", "model.sizes=null", *overrides)
+
+
+@pytest.mark.parametrize("family", ["phi3", "olmo3", "olmoe", "gemma2"])
+def test_a_family_that_would_not_train_rightly_is_refused(tmp_path, family):
+    with pytest.raises(UserError, match=f"model_type is '{family}'.*mistral"):
+        make_plan(recipe_of(tmp_path, {"model_type": family}, "model.load=bridge"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.rope_type"),
+        ({"rope_scaling": YARN | {"beta": 2}}, "rope_scaling.beta"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+    ],
+)
+def test_a_key_that_is_not_honoured_is_refused_by_its_name(tmp_path, changes, name):
+    with pytest.raises(UserError, match=name):
+        make_plan(recipe_of(tmp_path, tiny_config("qwen3", **changes))).require()
+
+
+def test_an_unknown_key_is_pointed_out(tmp_path):
+    plan = make_plan(recipe_of(tmp_path, tiny_config("qwen3", own_scale=2)))
+    assert plan.problems == [] and "own_scale" in " ".join(plan.suggestions)
+
+
+@pytest.mark.parametrize(
+    "name", ["Qwen3-0.6B", "Qwen3-235B-A22B-FP8", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "DeepSeek-V3"]
+)
+def test_published_configs_have_no_unknown_key(shared, tmp_path, name):
+    plan = make_plan(recipe_of(tmp_path, read_config(shared / "models" / name), "model.load=bridge"))
+    assert "config.json has" not in " ".join(plan.suggestions)
+
+
+def test_yarn_stretches_the_context_whether_the_config_or_the_recipe_has_it(tmp_path):
+    plain, long = tiny_config("qwen3"), "rollout.max_tokens=1500"
+    assert "context of 512" in make_plan(without := recipe_of(tmp_path, plain, long)).problems[0]
+    stretched = recipe_of(tmp_path, plain, long, "model.rope_scaling={rope_type: yarn, factor: 4}")
+    assert make_plan(stretched).problems == [] and run_id(stretched) != run_id(without)
+    assert make_plan(recipe_of(tmp_path, plain | {"rope_scaling": YARN}, long)).model.context == 2048
+
+
+def test_a_second_stage_stretches_the_original_context_and_not_the_firsts():
+    first = with_rope(tiny_config("qwen3"), {"type": "yarn", "factor": 2})
+    second = with_rope(first, {"type": "yarn", "factor": 4})
+    assert (second["max_position_embeddings"], second["rope_scaling"]) == (2048, YARN)
+    assert with_rope(second, {"type": "yarn", "factor": 4}) == second
+
+
+def test_sglang_may_serve_a_window_only_while_no_sequence_outgrows_it(tmp_path):
+    config, sglang = (
+        tiny_config("mistral", sliding_window=100),
+        ["model.load=bridge", "rollout.engine=sglang"],
+    )
+    [problem] = make_plan(recipe_of(tmp_path, config, *sglang)).problems
+    assert "sglang ignores the model's sliding_window of 100" in problem
+    assert make_plan(recipe_of(tmp_path, config, *sglang, "data.max_prompt_tokens=88")).problems == []
+
+
+def test_a_folder_with_only_a_config_is_not_said_to_lack_a_token(tmp_path):
+    plan = make_plan(recipe_of(tmp_path, tiny_config("qwen3"), "reward=deepscaler"))
+    assert plan.problems == [] and "tokenizer is not here" in " ".join(plan.skipped)
+
+
+@pytest.mark.parametrize("family", ["qwen2", *BRIDGED])
+def test_a_rehearsal_keeps_the_models_own_keys(tmp_path, family):
+    own = {"rope_theta": 777.0, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    small = shrink(recipe_of(tmp_path, tiny_config(family, **own), "model.load=bridge"), on_gpu=False).recipe
+    assert own.items() <= small.model.sizes.items() and make_plan(small).problems == []
+
+
+@pytest.mark.parametrize("place", ["", "lora_adapter"])
+@pytest.mark.parametrize("command", ["download", "convert", "quantize", "evaluate", "sizes"])
+def test_every_command_refuses_a_folder_with_an_adapter(tmp_path, command, place):
+    generate_model(tiny_config("qwen3"), model := tmp_path / "model")
+    (model / place).mkdir(exist_ok=True)
+    (model / place / "adapter_config.json").write_text("{}")
+    further = {"sizes": [], "evaluate": [str(tmp_path / "out"), "--problems=arithmetic"]}
+    result = CliRunner().invoke(app, [command, str(model), *further.get(command, [str(tmp_path / "out")])])
+    assert "holds a PEFT adapter" in str(result.exception)
+    with pytest.raises(UserError, match="holds a PEFT adapter"):
+        make_plan(load_recipe("quickstart", [f"model.source={model}"]))

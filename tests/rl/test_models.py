@@ -1,0 +1,94 @@
+"""Whole runs of models with the quirks that real checkpoints have."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from milepost.errors import GuardError
+from milepost.models import read_config
+from milepost.rl import run as rl
+from milepost.weights import read_tensors
+from milepost.weights.generate import generate_model
+from milepost.weights.quantize import quantize
+from tests.models.tiny import tiny_config
+from tests.runs import column, layout, sampled, train
+
+pytestmark = pytest.mark.slow
+
+
+def train_from(source, *overrides, **options):
+    settings = [f"model.source={source}", "model.sizes=null", "train.steps=2", "guards.logprob_gap=1e-4"]
+    run = train(source.with_name("run"), *settings, *overrides, **options)
+    assert min(column(run, "grad_norm")) > 0
+    return run
+
+
+@pytest.mark.parametrize("load", ["bridge", "torch_dist"])
+def test_an_fp8_source_trains_on_either_path(tmp_path, load):
+    generate_model(tiny_config("qwen3"), tmp_path / "plain")
+    quantize(tmp_path / "plain", tmp_path / "fp8")
+    train_from(tmp_path / "fp8", f"model.load={load}")
+
+
+@pytest.mark.parametrize("load", ["bridge", "torch_dist"])
+def test_nemotron_trains_as_transformers_saves_it(tmp_path, load):
+    generate_model(tiny_config("nemotron"), tmp_path / "saved")
+    tensors = load_file(file := tmp_path / "saved" / "model.safetensors")
+    tensors["backbone.embedding.weight"] = tensors.pop("backbone.embeddings.weight")
+    save_file(tensors, file, {"format": "pt"})
+    train_from(tmp_path / "saved", f"model.load={load}")
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_multi_token_prediction_is_off_and_its_tensors_survive(tmp_path, family):
+    generate_model(tiny_config(family, num_nextn_predict_layers=1), tmp_path / "model")
+    head = {"model.layers.4.eh_proj.weight": torch.randn(64, 128).bfloat16()}
+    save_file(
+        (before := load_file(file := tmp_path / "model" / "model.safetensors")) | head, file, {"format": "pt"}
+    )
+    further = ["model.load=bridge", "rollout.routing_replay=true", *layout(2, pp=2)]
+    run = train_from(tmp_path / "model", *further, export=True)
+    after = dict(read_tensors(run.model))
+    assert after.keys() == {*before, *head} and all(after[name].equal(head[name]) for name in head)
+    assert not after["lm_head.weight"].equal(before["lm_head.weight"].float())
+    _, report = AutoModelForCausalLM.from_pretrained(run.model, output_loading_info=True)
+    assert not report["missing_keys"]
+
+
+def test_a_recipes_rope_scaling_reaches_the_trainer_the_engine_and_the_export(tmp_path):
+    generate_model(tiny_config("qwen3", max_position_embeddings=64), tmp_path / "model")
+    scaling = "model.rope_scaling={type: yarn, factor: 4}"
+    run = train_from(tmp_path / "model", scaling, "rollout.max_tokens=70", "rollout.prompts=2", export=True)
+    assert max(len(tokens) for step in sampled(run) for tokens in step) == 70
+    config = AutoModelForCausalLM.from_pretrained(run.model).config
+    assert (config.max_position_embeddings, config.rope_parameters["factor"]) == (256, 4)
+    assert "rope_scaling" not in read_config(tmp_path / "model")
+    assert all(
+        mean < high < 1e-4
+        for mean, high in zip(column(run, "logprob_gap"), column(run, "logprob_gap_p99"), strict=True)
+    )
+
+
+def test_the_probe_finds_an_engine_that_differs_only_at_far_positions(tmp_path):
+    generate_model(tiny_config("qwen2"), tmp_path / "other")
+    config = read_config(tmp_path / "other") | {
+        "use_sliding_window": True,
+        "sliding_window": 100,
+        "max_window_layers": 0,
+    }
+    (tmp_path / "other" / "config.json").write_text(json.dumps(config))
+    start = rl.start_fleet
+
+    def start_another(nodes, placement, recipe, folder, logs):
+        return start(nodes, placement, recipe, tmp_path / "other", logs)
+
+    with (
+        patch.object(rl, "start_fleet", start_another),
+        pytest.raises(GuardError, match=r"Before any.*\(1\) rope"),
+    ):
+        train(tmp_path / "run", "rollout.max_tokens=200", family="qwen2")
+    assert (tmp_path / "run" / "metrics.jsonl").exists() is False
