@@ -27,7 +27,9 @@ def write_inputs(folder: Path) -> dict[str, list[str]]:
     (folder / "line.jsonl.gz").write_bytes(gzip.compress(b"x" * (1 << 22)) * 512)
     rows = [{"question": text, "answer": 1} for text in ("word " * 2_000_000, "1?")]
     (folder / "long.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    subprocess.run([sys.executable, "-m", "milepost", "generate", json.dumps(SIZES), folder / "model"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "milepost", "generate", json.dumps(SIZES), folder / "model"], check=True
+    )
     draw = random.Random(0)
     for name, count in (("train", 20_000), ("test", 2_000)):
         texts = (draw.choice(TEMPLATES).format(*draw.sample(range(10**6), 2)) for _ in range(count))

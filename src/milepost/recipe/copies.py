@@ -19,6 +19,8 @@ from milepost.store.damage import describe, find_damage
 
 STEP = "code"
 """Of the manifest at the root of a copy."""
+_LISTINGS = ("os.listdir", "os.scandir", "glob.glob", "pathlib.Path.glob", "pathlib.Path.rglob")
+_LISTERS = ("os", "glob", "pathlib", "pkgutil")
 
 
 def read_copy(root: Path) -> Manifest | None:
@@ -90,6 +92,20 @@ class _Copies:
             self._check_code(getattr(arguments[0], "co_filename", ""), sys._getframe().f_back)
         elif event == "open" and isinstance(arguments[0], str | Path) and not arguments[2] & os.O_ACCMODE:
             self._check_read(str(arguments[0]), sys._getframe().f_back)
+        elif event in _LISTINGS and isinstance(arguments[0], str | Path):
+            self._check_listing(Path(arguments[0]), sys._getframe().f_back)
+
+    def _check_listing(self, folder: Path, frame: FrameType | None) -> None:
+        """A copy has only some of its folder's files, so a listing would silently give another reward."""
+        while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LISTERS:
+            frame = frame.f_back
+        if frame is None or frame.f_code.co_filename not in self.hashes:
+            return
+        if any(folder.resolve().is_relative_to(root.parent) for root in self.roots):
+            raise UserError(
+                f"{Path(frame.f_code.co_filename).name} lists {folder}, but a run's copy has only the files that "
+                'the code names. Name each in full, as Path(__file__).parent / "words.txt".'
+            )
 
     def _check_code(self, file: str, frame: FrameType | None) -> None:
         if file in self.hashes:

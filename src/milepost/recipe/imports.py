@@ -5,12 +5,15 @@ import os
 import pathlib
 import sys
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
+from milepost.console import warn
 from milepost.errors import UserError
 
 _INSTALLED = (Path(__file__).parents[1].resolve(), Path(sysconfig.get_path("stdlib")).resolve())
@@ -56,6 +59,7 @@ def find_code(file: Path) -> Code:
     finder = _Finder(root)
     try:
         finder.import_hook(name)
+        finder.follow_scripts()
     except SyntaxError as error:
         raise UserError(f"{error.filename}, line {error.lineno}: {error.msg}.") from None
     for name, module in finder.modules.items():
@@ -67,6 +71,8 @@ def find_code(file: Path) -> Code:
             beside = Path(os.path.normpath(place.parent / os.path.relpath(named, Path(found).parent)))
             if beside.parts[0] != ".." and beside.suffix != ".log":
                 code.files[beside] = named
+            elif beside.suffix != ".log":
+                _warn_of(found, f"names {os.path.normpath(named)}, above the folder that it is imported from")
         if name.partition(".")[0] not in finder.shadowed:
             code.modules[name] = place
     return Code(dict(sorted(code.files.items())), code.modules)
@@ -81,6 +87,20 @@ class _Finder(ModuleFinder):
         self.named: dict[str, set[Path]] = {}
         self.shadowed: set[str] = set()
         """The user's modules for which Python would import an installed one of the same name."""
+
+    def follow_scripts(self) -> None:
+        """Add what a Python file imports from beside it, if it is only named by its path, as a subprocess's is."""
+        imported = self.files()
+        for named in self.named.values():
+            for script in [each for each in named if each.suffix == ".py" and each not in imported]:
+                finder = _Finder(script.parent)
+                with suppress(ImportError, SyntaxError):  # It may be read as text.
+                    finder.import_hook(script.stem)
+                named |= {file for file in finder.files() if file.is_relative_to(script.parent)}
+                named.update(*finder.named.values())
+
+    def files(self) -> set[Path]:
+        return {Path(file) for module in self.modules.values() if (file := vars(module)["__file__"])}
 
     def find_module(self, name: str, path: Any, parent: Any = None) -> Any:
         spec = self._find_top(name) if path is None else PathFinder.find_spec(name, path)
@@ -121,7 +141,10 @@ class _Finder(ModuleFinder):
         nodes = list(ast.walk(ast.parse(source, file)))
         for node in nodes:
             match node:
-                case ast.Assign(targets=[ast.Name(id=name)], value=value) if path := _evaluate(value, names):
+                case (
+                    ast.Assign(targets=[ast.Name(id=name)], value=value)
+                    | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
+                ) if path := _evaluate(value, names):
                     names[name] = path
                     relative |= {name} if _mentions(value, relative) else set()
         for node in nodes:
@@ -132,6 +155,30 @@ class _Finder(ModuleFinder):
                 case ast.Call() | ast.BinOp() | ast.JoinedStr() if _mentions(node, relative):
                     if os.path.isfile(path := _evaluate(node, names) or "") and os.path.isabs(path):  # noqa: PTH113, PTH117
                         self.named.setdefault(str(file), set()).add(Path(path))
+                    first = None if path else _first_part(node)
+                    if first and _mentions(first, relative) and _evaluate(first, names):
+                        _warn_of(str(file), f"computes a file's name on line {node.lineno}")
+
+
+def _first_part(node: ast.AST) -> ast.expr | None:
+    """Return the folder of an expression that joins the parts of a path."""
+    match node:
+        case (
+            ast.BinOp(left=first)
+            | ast.Call(func=ast.Attribute(attr="joinpath" | "with_name", value=first))
+            | ast.Call(func=ast.Attribute(attr="join") | ast.Name(id="join"), args=[first, *_])
+            | ast.JoinedStr(values=[ast.FormattedValue(value=first), *_])
+        ):
+            return first
+    return None
+
+
+@cache
+def _warn_of(file: str, fault: str) -> None:
+    warn(
+        f"{file} {fault}. A run uses a copy of this code, which will not find that file. "
+        'Keep it beside the code, and name it in full, as Path(__file__).parent / "words.txt".'
+    )
 
 
 def _find_elsewhere(name: str) -> ModuleSpec | None:
