@@ -87,3 +87,11 @@ def test_two_functions_of_one_file_share_its_state(tmp_path):
     one, two = (load_function(copy_function(s, tmp_path / n, hash_function(s))) for n, s in specs.items())
     assert one() is two() is not original()
     assert load_function(specs["one"]).__code__.co_filename == str(tmp_path / "both.py")
+
+
+def test_a_copy_loads_after_an_equal_one_has_gone(tmp_path):
+    write(tmp_path / "twice.py", "def value():\n    return 3" + SCORE)
+    spec = f"{tmp_path}/twice.py:score"
+    for name in ("first", "second"):
+        assert load_function(copy_function(spec, tmp_path / name, hash_function(spec)))("", "") == 3
+        (tmp_path / name).rename(tmp_path / f"{name}-moved")

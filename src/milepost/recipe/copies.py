@@ -82,7 +82,8 @@ class _Copies:
         _unload([name for name in names if self.modules.pop(name, None)])
 
     def _agrees(self, name: str, manifest: Manifest) -> bool:
-        if name not in self.modules:
+        loaded_from = Path(getattr(sys.modules[name], "__file__", None) or "")
+        if name not in self.modules or not loaded_from.exists():  # Its copy may have been moved since.
             return False
         theirs = self.modules[name][1].outputs
         return all(theirs.get(file, digest) == digest for file, digest in manifest.outputs.items())
