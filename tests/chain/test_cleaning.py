@@ -82,3 +82,10 @@ def test_a_converted_model_stays_when_its_original_has_gone(tiny):
     shutil.rmtree(tiny.results / "runs")
     clean(tiny)
     assert not model.exists() and (tiny.path / "base" / WEIGHTS).exists()
+
+
+@pytest.mark.parametrize("name", [f"models/step2/{WEIGHTS}", "metrics.jsonl"])
+def test_checkpoints_stay_while_they_can_restore_something(tiny, name):
+    tiny.go("train.steps=2")
+    ((run := tiny.go()).path / name).unlink()
+    assert name in clean(tiny) and run.saved_steps() == [2, 4]

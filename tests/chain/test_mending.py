@@ -109,14 +109,16 @@ def test_a_last_checkpoint_that_is_damaged_before_its_export_is_trained_again(ti
     assert outcome(tiny.go()) == undisturbed
 
 
-def test_weights_that_nothing_leads_to_are_named_as_lost(finished, tmp_path):
+@pytest.mark.parametrize("lost", ["*/manifest.json", "*/weights"])
+def test_weights_that_nothing_leads_to_are_named_as_lost(finished, tmp_path, lost):
     run = (tiny := copy_of(finished, tmp_path)).name()[1]
-    shutil.rmtree(run.checkpoints)
+    for file in run.checkpoints.glob(lost):
+        file.unlink()
     (run.export(4) / WEIGHTS).unlink()
     assert [status.stage for status in statuses(tiny.results)] == ["damaged"]
     with pytest.raises(MilepostError, match=r"weights of step 4 are lost: .*model.safetensors is missing"):
         tiny.go()
-    assert run.scores.exists()
+    assert run.scores.exists() and list(run.path.glob("eval/*/step4/responses.jsonl"))
 
 
 def test_a_folder_without_its_record_is_not_taken_for_another_run(finished, tmp_path):

@@ -11,6 +11,7 @@ from milepost.chain.verifying import verify
 from milepost.cli import app
 from milepost.data import read_problems
 from milepost.data.prepare import prepare
+from milepost.errors import UserError
 from milepost.evaluation.sampling import regrade
 from milepost.recipe import Data, Prompt
 from milepost.report.bundle import write_bundle
@@ -54,13 +55,47 @@ def test_earlier_stages_are_trained_again_too(tiny, start):
         "branch": {"branch": str(first.checkpoint(2))},
     }
     tiny.recipe("second", seed=1, **changes[start])
-    leave(tiny, tiny.go(recipe="second"))
+    with zipfile.ZipFile(leave(tiny, tiny.go(recipe="second"))) as packed:
+        assert packed.read("paper/README.md").count(b"--model FOLDER") == 1
     result = reproduce("--yes", "--model=model")
     assert result.exit_code == 0, result.exception
     assert (
         "tiny: The metrics of all" in result.stdout
         and "second: The weights of step 4 are the same" in result.stdout
     )
+
+
+def test_a_branch_knows_its_parent_after_its_checkpoint_has_gone(tiny):
+    shutil.copytree(tiny.go().checkpoint(2), kept := tiny.path / "kept")
+    branch = tiny.go("seed=1", f"branch={kept}")
+    shutil.rmtree(kept)
+    leave(tiny, branch)
+    assert reproduce("--yes", "--model=model").stdout.count("steps are the same") == 2
+
+
+def test_an_earlier_stage_is_trained_as_far_as_it_was_used(tiny):
+    tiny.go()
+    tiny.recipe("second", seed=1, model={"source": "recipe:tiny", "load": "bridge"})
+    second = tiny.go(recipe="second")
+    tiny.go("train.steps=2")
+    leave(tiny, second)
+    assert reproduce("--yes", "--model=model").stdout.count("step 4 are the same, bit for bit") == 2
+
+
+@pytest.mark.parametrize("change", ["train.eval_every=null", "eval.held.samples=3"])
+def test_scores_from_before_a_change_of_evaluation_are_no_difference(tiny, change):
+    tiny.go("train.steps=2")
+    leave(tiny, tiny.go(change))
+    assert reproduce("--yes", "--model=model").stdout.endswith("The result is the same.\n")
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "chat_template.jinja", "recipe.yaml", "data/train.jsonl"])
+def test_a_damaged_run_is_not_bundled(tiny, tmp_path, name):
+    file = (run := tiny.go()).path / name
+    text = file.read_text().replace("prompts: 2", "prompts: 3")
+    file.write_text(text if name == "recipe.yaml" else text[:-9])
+    with pytest.raises(UserError, match=name):
+        write_bundle(run.path, tmp_path / "paper.zip")
 
 
 def test_it_asks_before_it_runs_code_and_checks_the_model(tiny, tmp_path):

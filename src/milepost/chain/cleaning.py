@@ -19,6 +19,7 @@ from milepost.store import MANIFEST, Manifest, RunFolder, hash_json, is_locked, 
 from milepost.store.contents import DAMAGED
 from milepost.store.damage import describe, find_damage
 from milepost.store.run import step_of
+from milepost.store.trained import metrics_fault
 from milepost.weights.output import JOURNAL
 
 _SHARED = re.compile(r".+-[0-9a-f]{12}")
@@ -164,9 +165,15 @@ def _is_finished(run: Run) -> bool:
 
 
 def _of_run(run: Run, needs: _Needs) -> Iterator[Spare | str]:
-    folder, exports = run.folder, tuple(run.folder.export(step) / MANIFEST for step in sorted(_ends(run)))
+    folder = run.folder
+    steps = _ends(run) | set(folder.saved_steps()).intersection(folder.exported_steps())
+    exports = tuple(folder.export(step) / MANIFEST for step in sorted(steps))
     if damage := {path: fault for manifest in exports for path, fault in find_damage(manifest).items()}:
         yield f"{folder.path} has no whole model: {describe(damage)}"
+        return
+    has_copies = any(folder.checkpoints.glob(f"*/{folder.metrics.name}"))
+    if has_copies and (fault := metrics_fault(folder, run.recipe.train.steps)):
+        yield f"{folder.path} may need its checkpoints to restore its metrics: {fault}"
         return
     reason = "the run has finished, and its model is exported"
     for path in sorted(folder.checkpoints.glob("*")):

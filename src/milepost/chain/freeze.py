@@ -11,7 +11,7 @@ from milepost.recipe.frozen import read_frozen
 from milepost.recipe.functions import copy_function
 from milepost.recipe.identity import pin_contents, require_pinned
 from milepost.recipe.references import Reference, pinned_hash, references, with_pins
-from milepost.store import Manifest, RunFolder, hash_file, write_atomically
+from milepost.store import MANIFEST, Manifest, RunFolder, hash_file, hash_json, write_atomically
 from milepost.store.damage import find_damage, set_aside
 
 
@@ -69,6 +69,10 @@ def _copy(recipe: Training, reference: Reference, digest: str, run: RunFolder) -
         # The ID fixes the others, but a run may be evaluated with several rewards in turn.
         name = reference.setting + f"-{digest[:8]}" * (reference.keys[0] == "eval")
         return copy_function(reference.value, run.code / name, digest)
+    if reference.is_checkpoint and not run.origin(reference.setting).exists():
+        with suppress(UserError):  # The step that loads it says what is wrong.
+            if hash_json((made := Manifest.read(Path(reference.value) / MANIFEST)).outputs) == digest:
+                made.write(run.origin(reference.setting))
     if reference.kind != "template":
         return reference.value
     if not (run.template.is_file() and hash_file(run.template) == digest):

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from milepost.chain.folders import ModelFolder
 from milepost.chain.steps import Run
-from milepost.chain.trained import mark_trained, metrics_copy, metrics_fault
 from milepost.console import warn
 from milepost.errors import UserError
 from milepost.store import MANIFEST, RunFolder, manifest_path, write_atomically
 from milepost.store.damage import describe, find_damage, set_aside
 from milepost.store.run import PROBLEMS, RESPONSES, STARTED, step_of
+from milepost.store.trained import mark_trained, metrics_copy, metrics_fault
 
 
 def mend(run: Run) -> None:
@@ -101,7 +101,8 @@ def _mend_last_model(run: RunFolder, step: int) -> None:
     if _has_whole_weights(run, step):
         _redo_if_damaged(export)
     elif export.exists() or run.trained(step).exists() or scored:
-        if not 0 < max(run.saved_steps(), default=0) <= step:
+        saved = run.saved_steps()[::-1]
+        if all(find_damage(run.checkpoint(each) / MANIFEST) for each in saved) or saved[0] > step:
             raise UserError(
                 f"The weights of step {step} are lost: {describe(damage)}, and no checkpoint leads to them. "
                 f"The scores stay. Restore the files, or move {run.path} away to train again."

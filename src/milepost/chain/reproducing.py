@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from milepost.chain.folders import Models
 from milepost.chain.freeze import freeze
@@ -50,7 +49,7 @@ class Reproduction:
         link(folder.path.parent / "latest", folder.path)
         recipe = read_frozen(folder)
         step = recipe.train.last_step
-        own = [_compare_metrics(bundle.run.metrics[:step], folder.read_metrics()[:step])]
+        own = [_compare_metrics(bundle.run, step, folder)]
         own.append(_compare_weights(bundle, folder, step))
         if isinstance(recipe, Recipe) and step == bundle.run.recipe.train.last_step:
             own += self._score(bundle.run, recipe, folder)
@@ -97,13 +96,19 @@ def _give_problems(theirs: runs.Run, recipe: AnyRecipe, folder: RunFolder) -> No
             write_atomically(manifest_path(target), manifest_path(source).read_bytes())
 
 
-def _compare_metrics(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Finding:
+def _compare_metrics(theirs: runs.Run, last: int, folder: RunFolder) -> Finding:
+    """What is measured, and how, may change along a run. Only what was measured as the recipe now says counts."""
+    old, new = theirs.metrics[:last], folder.read_metrics()[:last]
+    live = {f"eval/{name}": theirs.evaluated(name, "live") for name in theirs.keys}
     for then, now in zip(old, new, strict=False):
-        for name in then:  # A later release may log more.
-            if not name.startswith(("seconds", "tflops")) and then[name] != now.get(name):
+        step, skipped = then["step"], ["seconds", "tflops"]
+        if then.get("validation_batches") != now.get("validation_batches"):
+            skipped += ["validation", "starting_validation"]
+        for name in (name for name in then if name in now and not name.startswith(tuple(skipped))):
+            if then[name] != now[name] and (not name.startswith("eval/") or step in live.get(name, ())):
                 return (
                     False,
-                    f"The metrics first part at step {then['step']}: {name} was {then[name]}, and is {now.get(name)}.",
+                    f"The metrics first part at step {step}: {name} was {then[name]}, and is {now[name]}.",
                 )
     if len(old) != len(new):
         return False, f"The metrics had {len(old)} steps, and have {len(new)}."

@@ -14,7 +14,6 @@ from milepost.chain.mending import mend
 from milepost.chain.pins import pin, with_added_template
 from milepost.chain.steps import Run
 from milepost.chain.stopping import Stop
-from milepost.chain.trained import mark_trained
 from milepost.cluster.here import here
 from milepost.cluster.placement import Placement
 from milepost.cluster.session import open_nodes
@@ -27,6 +26,7 @@ from milepost.recipe import AnyRecipe, Pretraining, Recipe, eval_key
 from milepost.recipe.identity import pin_contents
 from milepost.store import MANIFEST, Manifest, RunFolder, locked, manifest_path
 from milepost.store.damage import find_damage
+from milepost.store.trained import mark_trained
 from milepost.weights.convert import convert
 from milepost.weights.download import download
 from milepost.weights.quantize import quantize

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from milepost.errors import UserError
-from milepost.recipe import AnyRecipe, Recipe
+from milepost.recipe import AnyRecipe, Pretraining, Recipe
 from milepost.recipe.document import Keys
 from milepost.recipe.functions import hash_function
 from milepost.recipe.identity import fingerprint
@@ -101,9 +101,9 @@ class Bundle:
         }
         hashes = {each: digest for each, digest in functions.items() if digest}
         recipe = with_pins(theirs, hashes, {each: self._function(each) for each in hashes})
-        changes: dict[Keys, Any] = {("logging", "wandb"): None} | (
-            {("train", "stop_at"): stop_at} if stop_at else {}
-        )
+        changes: dict[Keys, Any] = {("logging", "wandb"): None}
+        if stop_at:  # The author may have set this stage's steps back since.
+            changes |= {("train", "stop_at"): stop_at, ("train", "steps"): max(stop_at, recipe.train.steps)}
         changes[("rollout", "python") if isinstance(recipe, Recipe) else ("corpus", "index_maps")] = None
         for setting, (run, step, exported) in starts.items():
             changes[*setting.split(".")] = str(run.export(step) if exported else run.checkpoint(step))
@@ -112,10 +112,15 @@ class Bundle:
                 changes["model", "revision"] = f"{run.path.name}/step{step}"
         if "model.source" not in starts:
             changes |= self._model(model)
-        recipe = with_overrides(with_settings(recipe, changes), overrides)
-        for reference in references(recipe):
-            if reference.setting in NOT_PACKED and reference.is_local and reference.setting not in starts:
-                self._require_given(recipe, reference)
+        # The same overrides reach every stage, and an RL run may start from a pretraining one.
+        foreign = {*Recipe.model_fields, *Pretraining.model_fields} - type(recipe).model_fields.keys()
+        keyed = [(each.partition("=")[0], each) for each in overrides]
+        own = [each for key, each in keyed if key not in NOT_PACKED and key.partition(".")[0] not in foreign]
+        recipe = with_overrides(with_settings(recipe, changes), own)
+        for reference in references(theirs):
+            given = [each for key, each in keyed if key == reference.setting]
+            if reference.setting in set(NOT_PACKED) - starts.keys() and (reference.is_local or given):
+                recipe = self._with_given(recipe, reference, given)
         return recipe
 
     def _function(self, reference: Reference) -> str:
@@ -159,11 +164,18 @@ class Bundle:
             )
         return given
 
-    def _require_given(self, recipe: AnyRecipe, reference: Reference) -> None:
-        if pinned_hash(recipe, reference):
-            name = Path(reference.value).name
-            raise UserError(f"The bundle does not hold {name}. Give it with --set {reference.setting}=PATH.")
-        if (old := self.run.recipe.pins.get(reference.setting)) and fingerprint(
-            recipe, reference
-        ) != old.sha256:
-            raise UserError(f"{reference.value} is not the {reference.setting} that the run had.")
+    def _with_given(self, recipe: AnyRecipe, reference: Reference, overrides: list[str]) -> AnyRecipe:
+        """Each stage may need another file for one setting, so it takes the one that has its hash."""
+        old, name = self.run.recipe.pins.get(reference.setting), Path(reference.value).name
+        for override in overrides:
+            given = with_settings(
+                recipe, {("pins",): {k: v for k, v in recipe.pins.items() if k != reference.setting}}
+            )
+            given = with_overrides(given, [override])
+            new = (each for each in references(given) if each.keys == reference.keys)
+            if not old or any(fingerprint(given, each) == old.sha256 for each in new):
+                return given
+        raise UserError(
+            f"The bundle does not hold {name}{', and nothing that was given has its hash' * bool(overrides)}. "
+            f"Give it with {'one more ' * bool(overrides)}--set {reference.setting}=PATH."
+        )

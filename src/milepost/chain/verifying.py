@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from milepost.chain.steps import Run
-from milepost.chain.trained import metrics_fault
 from milepost.data.rows import SUFFIXES, file_kind
 from milepost.errors import UserError
 from milepost.recipe import run_record
@@ -15,6 +14,7 @@ from milepost.report.runs import BUNDLE
 from milepost.store import MANIFEST, Manifest, RunFolder, manifest_path
 from milepost.store.contents import DAMAGED
 from milepost.store.damage import find_damage
+from milepost.store.trained import metrics_fault
 
 
 def verify(run: RunFolder) -> tuple[int, list[str]]:

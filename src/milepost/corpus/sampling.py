@@ -1,6 +1,7 @@
 """The sequences of one split, in the order that Megatron's datasets draw them."""
 
 import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from milepost.console import warn
 from milepost.corpus.indexed import IndexedDataset
 from milepost.corpus.tokenize import prefix_of
 from milepost.errors import UserError
 from milepost.recipe import Pretraining
 from milepost.recipe.blends import SPLITS, read_parts
-from milepost.store import MANIFEST, Manifest, hash_json
+from milepost.store import MANIFEST, Manifest, hash_file, hash_json
+from milepost.store.damage import describe, find_damage
 
 # isort: split
 # After `indexed`, which imports Megatron quietly.
@@ -71,6 +74,9 @@ class Sequences:
         paths = [source.prefix for source in self.sources]
         key = hash_json([made, paths, vocab, recipe.seed, recipe.corpus.length, count])
         folder = maps / f"{split}-{key[:16]}"
+        if (folder / MANIFEST).exists() and (damage := find_damage(folder / MANIFEST)):
+            warn(f"{describe(damage)}, and is made again.")
+            shutil.rmtree(folder, ignore_errors=True)
         if not folder.exists():
             self._make_maps(folder)
         self.dataset = self._open(folder)
@@ -111,6 +117,8 @@ class Sequences:
             ".partial", folder.name, folder.parent, ignore_cleanup_errors=True
         ) as partial:
             self._open(made := Path(partial) / "maps")
+            outputs = {file.name: hash_file(file) for file in sorted(made.iterdir())}
+            Manifest(step="maps", outputs=outputs).write(made / MANIFEST)
             try:
                 made.rename(folder)
             except OSError:

@@ -6,6 +6,7 @@ import json
 import re
 import socket
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from milepost.console import warn
 from milepost.errors import UserError
 from milepost.evaluation.results import Evaluation
 from milepost.evaluation.sampling import kept_reward
-from milepost.recipe import dump_recipe
+from milepost.recipe import dump_recipe, run_record
 from milepost.recipe.copies import read_copy
 from milepost.recipe.functions import function_file, function_files, hash_function
 from milepost.recipe.identity import fingerprint
@@ -23,8 +24,9 @@ from milepost.recipe.references import references, with_settings
 from milepost.report import wording
 from milepost.report.runs import BUNDLE, Run
 from milepost.report.stages import earlier_stages
-from milepost.store import MANIFEST, Manifest, manifest_path, shipped, write_atomically
+from milepost.store import MANIFEST, Manifest, hash_file, manifest_path, shipped, write_atomically
 from milepost.store.damage import describe, find_damage
+from milepost.store.trained import metrics_fault
 from milepost.weights.output import hashes_of
 
 LOCK = shipped.ROOT / "envs" / "milepost.lock"
@@ -80,6 +82,8 @@ def write_bundle(path: Path, archive: Path) -> None:
 
 def _pack(run: Run, files: dict[str, bytes]) -> dict[str, bytes]:
     folder, stages = run.folder, {}
+    if fault := next(_faults(run), None):
+        raise UserError(f"{fault}. The command that began the run makes it again if it can.")
     names = _add_code(run, files)
     if run.recipe.pins.get("prompt.template_file"):
         files[folder.template.name] = folder.template.read_bytes()
@@ -108,6 +112,24 @@ def _pack(run: Run, files: dict[str, bytes]) -> dict[str, bytes]:
     return files | {BUNDLE: manifest.model_dump_json(indent=2).encode()}
 
 
+def _faults(run: Run) -> Iterator[str]:
+    """A bundle hashes its files anew, so it would vouch for any damage that it took in."""
+    folder, last, now = run.folder, run.recipe.train.last_step, run_record(run.recipe)
+    if run.record and (run.record.settings, run.record.inputs) != (now.settings, now.inputs):
+        yield f"{folder.recipe} no longer has the settings in {folder.record}"
+    if (pin := run.recipe.pins.get("prompt.template_file")) and not (
+        folder.template.exists() and hash_file(folder.template) == pin.sha256
+    ):
+        yield f"{folder.template} is missing or has changed"
+    if folder.trained(last).exists() and (fault := metrics_fault(folder, last)):
+        yield fault
+    for problems in (folder.problems, *map(folder.eval_problems, run.keys.values())):
+        if (problems.exists() or manifest_path(problems).exists()) and (
+            damage := find_damage(manifest_path(problems))
+        ):
+            yield describe(damage)
+
+
 def weights_of(export: Path) -> dict[str, str]:
     outputs = Manifest.read(export / MANIFEST).outputs
     return {name: digest for name, digest in outputs.items() if name.endswith(".safetensors")}
@@ -117,8 +139,6 @@ def _run_files(run: Run) -> list[Path]:
     folder = run.folder
     files = [folder.record, folder.metrics, folder.corpus]
     for problems in (folder.problems, *map(folder.eval_problems, run.keys.values())):
-        if problems.exists() and (damage := find_damage(manifest_path(problems))):
-            raise UserError(f"{describe(damage)}. The command that began the run prepares it again.")
         files += [problems, manifest_path(problems)]
     for name in run.keys:
         for evaluation in (*run.evaluated(name).values(), *run.evaluated(name, "live").values()):
@@ -179,14 +199,20 @@ def _anonymous(attempt: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
+def _needs(run: Run) -> dict[str, str]:
+    """Return the option of `reproduce` for each input that no stage holds, by its hash."""
+    stages = {stage.setting: stage.run for stage in earlier_stages(run.recipe, run.folder)}
+    needs = {key: value for each in stages.values() for key, value in _needs(Run.read(each.path)).items()}
+    return needs | {
+        pin.sha256: " --model FOLDER" if key == "model.source" else f" --set {key}=PATH"
+        for key, pin in run.recipe.pins.items()
+        if key in ("model.source", *NOT_PACKED) and key not in stages
+    }
+
+
 def _readme(run: Run, folder: str) -> bytes:
     results = [wording.headline(result) for result in run.results.values()] or ["It has no evaluation set."]
-    stages = {stage.setting for stage in earlier_stages(run.recipe, run.folder)}
-    needs = [
-        " --model FOLDER" if key == "model.source" else f" --set {key}=PATH"
-        for key in ("model.source", *NOT_PACKED)
-        if key in run.recipe.pins and key not in stages
-    ]
+    needs = _needs(run).values()
     version = run.record.milepost if run.record else ""
     text = _README.format(
         name=run.name, version=version, results="\n".join(results), folder=folder, needs="".join(needs)

@@ -30,14 +30,14 @@ def earlier_stages(recipe: AnyRecipe, run: RunFolder) -> list[Stage]:
                 raise UserError(f"{run.path} starts from {pinned.parent}, which has gone.")
             stages.append(Stage(reference.setting, RunFolder(pinned.parent), step_of(pinned) or 0, True))
         elif reference.setting in ("model.source", "branch") and reference.is_local:
-            stages += _named_by_path(reference, runs)
+            stages += _named_by_path(reference, run.origin(reference.setting), runs)
     return stages
 
 
-def _named_by_path(reference: Reference, runs: Path) -> list[Stage]:
+def _named_by_path(reference: Reference, origin: Path, runs: Path) -> list[Stage]:
     path = Path(reference.value)
     try:
-        made = Manifest.read(path / MANIFEST)
+        made = Manifest.read(origin if origin.exists() else path / MANIFEST)
     except UserError:
         made = Manifest(step="")
     if made.step == "checkpoint":  # It names its run, wherever it was copied to.

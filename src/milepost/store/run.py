@@ -39,6 +39,10 @@ class RunFolder:
         """The copy of `prompt.template_file`."""
         return self.path / "chat_template.jinja"
 
+    def origin(self, setting: str) -> Path:
+        """The copy of the manifest of a checkpoint that the run starts from, which names that one's run."""
+        return self.path / "origins" / f"{setting}.json"
+
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
