@@ -13,6 +13,7 @@ from milepost.errors import UserError
 from milepost.recipe import Prompt
 from milepost.report.scores import write_report
 from milepost.store import MANIFEST, Manifest, manifest_path
+from milepost.store.contents import hash_contents
 from milepost.weights.generate import generate_model
 from tests.models.tiny import tiny_config
 from tests.runs import untimed
@@ -58,7 +59,10 @@ def test_a_model_that_takes_the_place_of_the_runs_own_is_never_used(tiny, undist
     (tiny.path / "moved").mkdir()
     (tiny.path / "base").rename(tiny.path / "moved" / "base")
     generate_model(tiny_config("qwen3", num_hidden_layers=1), tiny.path / "base", 1)
-    assert outcome(tiny.go(f"model.source={tiny.path}/moved/base")) == undisturbed
+    run = tiny.go(f"model.source={tiny.path}/moved/base")
+    assert outcome(run) == undisturbed
+    [before] = run.path.glob(f"eval/*/step0/{MANIFEST}")
+    assert Manifest.read(before).inputs["model"] == hash_contents(tiny.path / "moved" / "base")
 
 
 def test_a_model_that_is_replaced_while_the_trainer_loads_it_is_refused(tiny):
@@ -104,6 +108,9 @@ def test_a_branch_takes_its_parents_next_rollout_only_if_it_would_have_sampled_i
     parent = tiny.go(*ahead)
     same = tiny.go(*ahead, f"branch={parent.checkpoint(2)}")
     assert outcome(same) == outcome(parent)
+    tiny.write("part.py", "def grade(text, n):\n    return 7.0\n")
+    assert tiny.go(*ahead, f"branch={parent.checkpoint(2)}").read_metrics()[2]["reward"] == 7
+    tiny.edit("part.py", 0)
     tiny.edit("sums.jsonl", 100)
     other = tiny.go(*ahead, f"branch={parent.checkpoint(2)}")
     own = {json.loads(line)["id"] for line in other.problems.read_text().splitlines()}

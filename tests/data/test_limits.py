@@ -1,10 +1,13 @@
 """Inputs that once took minutes or gigabytes. `bench/limits.py` times them."""
 
 import gzip
+import random
+import time
 from unittest.mock import patch
 
 import pytest
 
+from bench.limits import TEMPLATES
 from milepost.data import Chat, Problem, rows
 from milepost.data.overlap import find_overlap
 from milepost.errors import UserError
@@ -23,8 +26,9 @@ def test_a_table_may_be_wide(tmp_path):
     (path := tmp_path / "wide.csv").write_text(
         ",".join(f"c{n}" for n in range(60_000)) + "\n" + "1," * 59_999 + "2\n"
     )
+    began = time.process_time()
     [row] = rows.read_rows(path, lambda names: "c0" in names)
-    assert row.cells["c59999"] == "2"
+    assert row.cells["c59999"] == "2" and time.process_time() - began < 5
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.jsonl", "x"), ("a.csv", "x"), ("a.json", "[\n")])
@@ -50,3 +54,12 @@ def test_problems_of_one_template_are_twins_only_with_the_same_label():
 
     training = [problem("first", 3, "1"), problem("second", 4, "1")]
     assert find_overlap(training, [problem("alike", 5, "1"), problem("other", 6, "2")]) == {"alike": "first"}
+
+
+def test_many_problems_of_few_templates_are_compared_quickly():
+    draw = random.Random(0)
+    texts = (draw.choice(TEMPLATES).format(*draw.sample(range(10**6), 2)) for _ in range(22_000))
+    problems = [Problem(text, [{"role": "user", "content": text}], str(draw.randrange(2))) for text in texts]
+    began = time.process_time()
+    find_overlap(problems[:20_000], problems[20_000:])
+    assert time.process_time() - began < 5
