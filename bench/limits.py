@@ -1,4 +1,4 @@
-"""Seconds and memory for inputs at and past the limits: `python -m bench.limits`."""
+"""Processor seconds and memory for inputs at and past the limits: `python -m bench.limits`."""
 
 import gzip
 import json
@@ -7,7 +7,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 TEMPLATES = (
@@ -27,6 +26,7 @@ def write_inputs(folder: Path) -> dict[str, list[str]]:
     (folder / "line.jsonl.gz").write_bytes(gzip.compress(b"x" * (1 << 22)) * 512)
     rows = [{"question": text, "answer": 1} for text in ("word " * 2_000_000, "1?")]
     (folder / "long.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "small.jsonl").write_text(json.dumps(rows[-1]))
     subprocess.run(
         [sys.executable, "-m", "milepost", "generate", json.dumps(SIZES), folder / "model"], check=True
     )
@@ -39,7 +39,7 @@ def write_inputs(folder: Path) -> dict[str, list[str]]:
         "aliases in a key": ["plan", "keys.yaml"],
         "60,000 columns": ["prepare", "wide.csv", "out/wide.jsonl"],
         "a line of 2 GiB": ["prepare", "line.jsonl.gz", "out/line.jsonl"],
-        "a small file, with --model": ["prepare", "wide.csv", "out/small.jsonl", "--model=model"],
+        "a small file, with --model": ["prepare", "small.jsonl", "out/small.jsonl", "--model=model"],
         "a row of 10 MB, with --model": ["prepare", "long.jsonl", "out/long.jsonl", "--model=model"],
         "20,000 problems": ["prepare", "train.json", "out/train.jsonl"],
         "2,000 against those": ["prepare", "test.json", "out/test.jsonl", "--against=out/train.jsonl"],
@@ -49,12 +49,11 @@ def write_inputs(folder: Path) -> dict[str, list[str]]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, arguments in write_inputs(Path(folder)).items():
-            began = time.monotonic()
             command = [sys.executable, "-m", "milepost", *arguments]
             process = subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
-            status, seconds = os.waitstatus_to_exitcode(status), time.monotonic() - began
-            print(f"{name}: status {status}, {seconds:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB")
+            status, seconds = os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
+            print(f"{name}: status {status}, {seconds:.1f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":
