@@ -24,8 +24,10 @@ _CONVERSION = ConversionConfig(lowercase_symbols=False)
 # Its parser takes any number that follows an integer for a mixed fraction, so 2(3) and "2 3" would be 5.
 _FACTOR = re.compile(r"(?<![\d^_])\d+(?= ?(?:[(\[]|\\binom|\\lfloor|\\lceil))|\)(?= ?(?:[(\d]|\\frac))")
 _TWO_NUMBERS = re.compile(r"(?<![\d^_])\d+ \d")
+_SCIENTIFIC = re.compile(r"^(-?\d+(?:\.\d+)?)e\+?(-?\d{1,3})$")
 _BASE = re.compile(r"(?<![\w^{])\d+_\{?(\d+)")
 _BUILDER = re.compile(r"\\\{ ?[a-z] ?(?:\\in ?\\mathbb ?\{R\} ?)?(?:\||\\mid|:)(?P<condition>.*?)\\\}")
+_DROPPED = re.compile(r"'|\\prime|\\ldots")
 _GROWING = (sympy.Pow, sympy.exp, sympy.factorial, sympy.binomial, sympy.gamma)
 
 ENORMOUS = 100_000
@@ -56,6 +58,8 @@ def _equal(answer: Answer, label: Answer) -> bool:
     bases = [_BASE.findall(side.text) for side in (answer, label)]
     if all(bases) and bases[0] != bases[1]:
         return False  # The parser drops a number's base.
+    if len(_DROPPED.findall(answer.text)) != len(_DROPPED.findall(label.text)):
+        return False  # It also reads f' as f, and 5\ldots as 5.
     if given == wanted or _rounds_to(wanted, answer) or _rounds_to(given, label):
         return True
     return not _differ(given, wanted) and verify(wanted, given, timeout_seconds=None)
@@ -121,6 +125,7 @@ def _parse(text: str) -> Any:
     """By the LaTeX grammar alone. math-verify's reader of plain expressions would pass the text to eval."""
     if _TWO_NUMBERS.search(text):
         return None
+    text = _SCIENTIFIC.sub(r"\1 \\cdot 10^{\2}", text)
     try:
         found = latex2sympy(
             normalize_latex(_FACTOR.sub(r"\g<0> \\cdot ", text), _TIDY),

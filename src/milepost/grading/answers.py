@@ -4,30 +4,26 @@ import re
 from collections import deque
 from collections.abc import Callable
 
+from milepost.grading.claims import HEDGE
 from milepost.grading.exact import Answer
+from milepost.grading.prose import WINDOW, after_retraction, prose_answer, revision
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _EMPTY_BOX = re.compile(r"\\boxed ?\{ ?\}")
 _TYPESETTING = re.compile(r"\\(?:q?quad|text|[()\[\],;: ])|[\s$*{}]")
-_BETWEEN_BOXES = re.compile(r",|,?and|,?or(?:[a-z]=)?")
+_BETWEEN_BOXES = re.compile(rf",|,?and|[,.]?\(?[Oo]r,?(?:{HEDGE}|else)?,?(?:[a-z]=)?|,(?:{HEDGE})")
+_DENIED = re.compile(
+    r"(?:(?:\b(?:not|never|cannot)|n't)(?: be| equal(?: to)?)?|[Ii]f \w+(?: answer)? were) (?:[\s$*]|\\[(\[])*$"
+)
+_DISOWNED = re.compile(
+    rf"(?:[ $*,(]|\\[)\]])*+(?:or,? (?:{HEDGE})\b|(?:is|was) (?:wrong|incorrect|not (?:right|correct|the answer)))"
+)
+_OR_INTEGER = re.compile(r"(?:[ $*]|\\[)\]])*+or \$?(-?\d+)\$?\.?\s*$")
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A hyphen after an operand is a subtraction or a range, not a sign.
 _NUMBER = re.compile(rf"(?:(?<![\w)])[-−]\$?)?(?:{_DIGITS})(?:[eE][-+]?\d+)?(?:/\d+)?")
-_MATH_OR_NUMBER = re.compile(
-    rf"(?<!\\)\$(?!\s)(?P<dollars>[^$]{{1,500}})(?<!\s)\$(?!\d)|\\[(\[](?P<brackets>.{{1,500}}?)\\[)\]]"
-    rf"|{_NUMBER.pattern}"
-)
 _AFTER_HASHES = re.compile(rf"(?:[\s*$]|\\\$|\\boxed\{{)*+({_NUMBER.pattern})")
-_ANNOUNCEMENT = re.compile(r"answer(?: is\b:?|\**:)|<answer>|\nA:|####(?=[ $]*-?\d)", re.IGNORECASE)
-_PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,} +[A-Za-z]{2}")
-_BEFORE_NUMBER = re.compile(r"(?<![-+*/^×])\s|[=:$€£\"'(]|(?<=[*>])[*>]")
-_AFTER_NUMBER = re.compile(r"[%°.,;:!?*\"')]*(?:\s|$)")
-_ALTERNATIVE = re.compile(r"\b(?:or|not)\b")
-_END_OF_ANSWER = re.compile(r"\n|\. |</answer>|,? \(?(?:because|since)\b")
-# Around a value, what makes it one of several, denies it, or makes it part of another.
-_QUALIFIED_BEFORE = re.compile(r"(?:\b(?:or|not|than|negative|minus) [*$]*|\d, \d+, |\d[: ])$")
-_QUALIFIED_AFTER = re.compile(r"\** (?:hundred|thousand|[a-z]+illion)\b")
 
 MAX_BOXES = 20
 """How many boxes in a row may make up one answer."""
@@ -52,16 +48,27 @@ def deepscaler(response: str) -> str | None:
 
 
 def math(response: str) -> str | None:
-    """The last box; without one, what follows "Answer:" and the like; failing that, the last line's end."""
+    """The last box, unless it is denied or taken back. Without one, the answer that the prose gives."""
     text = _conclusion(response)
-    if _BOX.search(text):
-        return last_boxes(text)
-    if announced := deque(_ANNOUNCEMENT.finditer("\n" + text), maxlen=1):
-        return _stated(text[announced[0].end() - 1 :])
-    line = text.rstrip().removesuffix("\\]").removesuffix("$$").rstrip().rpartition("\n")[2]
-    if not re.search(r"(?<![\\A-Za-z])[A-Za-z]{2}", line):
-        return line.strip() or None
-    return _value(deque(_MATH_OR_NUMBER.finditer(line), maxlen=1))
+    if not (boxes := deque(_BOX.finditer(text), maxlen=1)):
+        return prose_answer(text)
+    start = boxes[0].start()
+    if not (box := _read_box(text, boxes[0].end())):
+        return None
+    later = text[box[1] : box[1] + WINDOW]
+    if _DENIED.search(text[max(0, start - 40) : start]) or _DISOWNED.match(later):
+        return None
+    # An "or" after a box mostly brings in another form of the same value, and leaves nothing to resume.
+    if resumed := after_retraction(later):
+        return prose_answer(resumed)
+    answer = last_boxes(text)
+    if answer is None or not re.fullmatch(r"-?\d+", answer):
+        return answer  # Prose may restate anything else as a decimal, or in other words.
+    if other := _OR_INTEGER.match(later):
+        return f"{answer} or {other[1]}"
+    revised = revision(later)
+    read = Answer.read(revised or "")
+    return revised if read.number not in (None, Answer.read(answer).number) and not read.unit else answer
 
 
 FINDERS: dict[str, Callable[[str], str | None]] = {
@@ -79,7 +86,7 @@ def final_answer(reward: str, response: str, *, cut: bool, opened_thinking: bool
         return None
     answer = FINDERS[reward](response)
     # Only a closed box shows that an answer was complete when the limit struck.
-    if cut and reward == "math" and not _BOX.search(_conclusion(response)):
+    if cut and reward == "math" and answer != last_boxes(_conclusion(response)):
         return None
     if cut and reward == "gsm8k" and answer and response.rstrip(",./").endswith(answer):
         return None
@@ -142,28 +149,3 @@ def _read_box(text: str, start: int) -> tuple[str, int] | None:
         if depth == 0:
             return text[start + 1 : brace.start()].strip(), brace.end()
     return None
-
-
-def _stated(text: str) -> str | None:
-    """The answer at the start of `text`: its first sentence, or the one value in it if that is prose."""
-    line = text.lstrip().removeprefix("**").lstrip().removeprefix("\\[").removeprefix("$$").lstrip()
-    sentence = _END_OF_ANSWER.split(line, maxsplit=1)[0].strip(" *")
-    if _PROSE.search(sentence) and not _ALTERNATIVE.search(sentence):
-        values = deque(_MATH_OR_NUMBER.finditer(sentence), maxlen=2)
-        if len(values) == 1:
-            return _value(values)
-    return sentence or None
-
-
-def _value(found: deque[re.Match[str]]) -> str | None:
-    """Marked mathematics, or a number that stands alone. The 6 of 2^6 is no answer."""
-    if not found:
-        return None
-    match = found[0]
-    before = match.string[max(0, match.start() - 30) : match.start()]
-    if _QUALIFIED_BEFORE.search(before) or _QUALIFIED_AFTER.match(match.string, match.end()):
-        return None
-    if inner := match["dollars"] or match["brackets"]:
-        return inner
-    opens = match.start() == 0 or _BEFORE_NUMBER.match(match.string, match.start() - 1)
-    return match[0] if opens and _AFTER_NUMBER.match(match.string, match.end()) else None

@@ -6,60 +6,30 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Self
 
+from milepost.grading.spelling import respell
+from milepost.grading.units import CHANGES_VALUE, MEASURE, MULTIPLIERS, NUMBER_WORDS, unit_key
+
 MAX_LENGTH = 2000
 """A longer answer equals only its own text."""
 
 ROUNDED_PLACES = 6
 """A decimal of this many places stands for any value that rounds to it."""
 
-_SYMBOLS = str.maketrans(
-    {"−": "-", "×": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty ", "≤": r"\le ", "≥": r"\ge "}
-    | {"±": r"\pm ", "²": "^2", "³": "^3", "~": " ", "$": "", "€": "", "£": "", "°": r"^\circ "}
-    | {"\N{EN DASH}": "-", "`": "", "½": r"\frac12", "¼": r"\frac14", "¾": r"\frac34"}
-    | {"\f": r"\f", "\b": r"\b", "\N{UNION}": r"\cup "}  # A form feed before "rac" can only have been \frac.
-)
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"\t(?=ext\{|imes|heta)", r"\\t"),
-        (r"\\\\(?=[a-z]{2})(?!.*\\end)", r"\\"),
-        (r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", ""),
-        (r"(\\\\)|\\[,;:! ]|\\q?quad\b", r"\1 "),
-        (r"(?<!\\)\\[()\[\]]|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![A-Za-z])\.?|\*\*$|^\*\*", ""),
-        (r"\\[dtc](frac|binom)", r"\\\1"),
-        (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
-        (r"\\varnothing|∅|\\\{ ?\\\}", r"\\emptyset"),
-        (r"√ ?(\d+|[a-z])", r"\\sqrt{\1}"),
-        (r"\\(?:text(?:bf|it|rm|normal)|mbox)(?![A-Za-z]) ?", r"\\text"),
-        (r"\\(?:mathbf|boldsymbol|boxed) ?\{([^{}]*)\}", r"\1"),
-        (r"\\(?:mathbf|boldsymbol|bm|underline) ?(?=\{)|\\(?:text)?color ?\{\w+\}", ""),
-        (r"\\(?:[Ll]arge|LARGE|[Hh]uge|bf)(?![A-Za-z])", ""),
-        (r"\\mathrm ?", r"\\text"),
-        (r"\\text\{ ?([eiknxyz]) ?\}", r" \1"),  # These letters are no units.
-        (r"(?<![\\A-Za-z])pi(?![A-Za-z])", r"\\pi "),
-        (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
-        (r"\\text\{ ?(sin|cos|tan|cot|sec|csc|log|ln|exp) ?\}", r"\\\1 "),
-        (r"\\text\{ ?(and|or|,) ?\}", r" \1 "),
-        (r"^ ?\\text\{([^{}]*)\}[ .]*$", r"\1"),
-        (r"\s+", " "),
-    ]
-]
 _DEGREES = re.compile(r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree\b")
 _OF_DEGREES = re.compile(
     r"(?P<function>\\(?:sin|cos|tan|cot|sec|csc)(?:\^\d|\^\{\d\})?) ?(?P<open>[({] ?)?"
     rf"(?P<angle>\d+(?:\.\d+)?) ?(?:{_DEGREES.pattern})(?(open) ?[)}}])"
 )
 _REPEATING = re.compile(r"(-?)(\d*)\.(\d*) ?\\(?:overline|bar) ?\{(\d+)\}")
+_TRAILING_OFF = re.compile(r"(-?)(\d*)\.(\d{0,9}?)(\d{1,9}?)\4{2,} ?\\ldots")
+_MULTIPLIED = re.compile(rf"(-?\d{{1,9}}(?:\.\d{{1,9}})?) ?(\\text\{{ ?)?({'|'.join(MULTIPLIERS)})\b(.*)")
 _ORDINAL = re.compile(r"(\d+)(?:st|nd|rd|th|\^\{?(?:\\text\{)?(?:st|nd|rd|th)\}*)(?: [A-Za-z]+)?")
 _UNIT = re.compile(
-    r"(?P<value>.*?[\w})\]]) ?(?P<unit>\\?%|(?:\\text\{[A-Za-z ./-]+\}(?:\^\{?\d\}?)?[ /]*)+"
-    r"|(?<=[\d}] )(?:[a-z]{4,}|[ckm]m|kg|ft|mph|sq)(?:[ /][a-z]+)*(?:\^\{?\d\}?)?)"
+    r"(?P<value>.*?[\w})\]]) ?(?P<unit>\\?%|(?:\\text\{[A-Za-z ./-]+(?:\^\d)?\}(?:\^\{?\d\}?)?[ /]*)+"
+    rf"|(?<=[\d}}] )[a-z]{{4,}}(?:[ /][a-z]+)*(?:\^\{{?\d\}}?)?|(?:(?<=[\d}}])|(?<=[\d}}] )|(?<=pi )){MEASURE}"
+    r"|(?<=\d )(?:[ap]\.m|[AP]\.?M)|(?<=:\d\d )[ap]m)"
 )
-_CHANGES_VALUE = re.compile(
-    r"\b(?:hundred|thousand|[a-z]+illion|dozen|half|halve|third|quarter|[a-z]+th(?<!month)|squared|cubed"
-    r"|factorial|sqrt|pi|times|plus|minus|or|and|not|than|least|most|alpha|beta|gamma|theta)s?\b"
-)
-_DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?(?:[eE][-+]?\d{1,3})?|\.\d+"
+_DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|\d+)(?:\.\d*)?(?:[eE][-+]?\d{1,3})?|\.\d+"
 _RATIONAL = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>-?\d+))?"
     r"|(?P<whole>\d*) ?\\frac ?\{ ?(?P<over>-?\d+) ?\} ?\{ ?(?P<under>-?\d+) ?\}"
@@ -67,10 +37,10 @@ _RATIONAL = re.compile(
 )
 _WORDS = re.compile(r"[^\W\d_]{3,}(?: [^\W\d_]+)*|[^\W\d_]{2}(?: [^\W\d_]{2,})+|[Nn][Oo]")
 _TIME = re.compile(r"[0-2]?\d:[0-5]\d")
-_CHOICE = re.compile(r"\(([A-Z])\)")
+_CHOICE = re.compile(r"(?:(?:[Oo]ption|[Cc]hoice) (?=\(?[A-Z]\)?$)\(?|\(|(?=.\)))([A-Z])\)?")
 _CHOICE_AND_VALUE = re.compile(
-    r"(?P<text>\\text\{ ?)?\((?P<letter>[A-E])\) ?(?(text)\}) ?"
-    r"(?P<value>(?!.*\([A-E]\))-?(?:\d|\\frac|\\sqrt).*)"
+    r"(?P<text>\\text\{ ?)?\(?(?P<letter>[A-E])\) ?(?(text)\}) ?"
+    r"(?P<value>(?!.*\b(?:[A-E]\)|or\b|not\b|is\b))(?:-?(?:\d|\\frac|\\sqrt)|[A-Za-z][a-z ]{2}).*)"
 )
 
 
@@ -87,22 +57,26 @@ class Answer:
     def read(cls, source: str) -> Self:
         if len(source) > MAX_LENGTH or source.isdecimal():
             return cls(source.strip())
-        text = source.replace("\\$", "").translate(_SYMBOLS)
-        for pattern, replacement in _REWRITES:
-            text = pattern.sub(replacement, text)
+        text = respell(source)
         if chosen := _CHOICE_AND_VALUE.fullmatch(text.strip()):
             return replace(cls.read(chosen["value"]), choice=chosen["letter"])
         text, degrees = _DEGREES.subn("", _OF_DEGREES.sub(r"\g<function>(\g<angle>\\pi/180)", text))
         text = text.strip().rstrip(". ")
-        if repeating := _REPEATING.fullmatch(text):
+        if repeating := _REPEATING.fullmatch(text) or _TRAILING_OFF.fullmatch(text):
             sign, whole, once, period = repeating.groups()
             numerator = int(whole + once + period) - int(whole + once or 0)
             return cls(f"{sign}{numerator}/{'9' * len(period)}{'0' * len(once)}")
+        if multiplied := _MULTIPLIED.fullmatch(text):
+            digits, opening, word, rest = multiplied.groups("")
+            text = f"{Fraction(digits) * MULTIPLIERS[word]}{opening}{rest}".removesuffix(opening + "}")
+        if len(forms := re.split(",? or ", text)) == 2:  # 3/4 or 0.75 is one value, said twice.
+            one, other = map(cls.read, forms)
+            if one.number is not None and (one.number, one.unit) == (other.number, other.unit):
+                return one
         if bare := _CHOICE.fullmatch(text) or _ORDINAL.fullmatch(text):
             return cls(bare[1])
-        if (found := _UNIT.fullmatch(text)) and not _CHANGES_VALUE.search(found["unit"].lower()):
-            unit = re.sub(r"\\text|[\\{} .]", "", found["unit"]).lower().removesuffix("s") or "s"
-            return cls(found["value"], "%" if unit == "percent" else unit)
+        if (found := _UNIT.fullmatch(text)) and not CHANGES_VALUE.search(found["unit"].lower()):
+            return cls(found["value"], unit_key(found["unit"]))
         return cls(text, "degree" if degrees and _RATIONAL.fullmatch(text) else "")
 
     @cached_property
@@ -161,6 +135,11 @@ def compare_exactly(answer: Answer, label: Answer) -> bool | None:
         return True
     if max(len(answer.text), len(label.text)) > MAX_LENGTH:
         return False
+    for words, other in ((answer, label), (label, answer)):
+        if other.number is not None and words.text.lower() in NUMBER_WORDS:
+            return other.number == NUMBER_WORDS[words.text.lower()]
+    if answer.is_words and label.is_words and " " in label.text:
+        return answer.key.removesuffix("s") == label.key.removesuffix("s")  # No solution, or no solutions.
     if (answer.is_words or label.is_words) and (answer.text + label.text).replace(" ", "").isalpha():
         return False  # To algebra, "seat" and "east" are the same product.
     if _TIME.fullmatch(answer.text) and _TIME.fullmatch(label.text):

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from milepost.grading.exact import Answer, compare_exactly
 
@@ -10,13 +12,17 @@ type Equal = Callable[[Answer, Answer], bool]
 _TOKEN = re.compile(r"(?P<open>[(\[{])|(?P<close>[)\]}])|(?P<comma>, (?:and|or) |[,;]| and | or )")
 _NAME = re.compile(
     r"(?P<name>(?:\\text\{[\w ]+\}|\\?[A-Za-z]+(?: [A-Za-z]+)*)(?:_\w|_\{[^{}]*\})?"
-    r"(?:\((?P<argument>[a-z])\))?"
-    r"|\((?:[a-z](?:_\w|\([a-z]\))?,? ?)+\)) ?(?:=|\\in(?![a-z]))(?P<value>[^=<>]+)"
+    r"'*(?:\((?P<argument>[a-z])\))?"
+    r"|\((?:(?:[A-Za-z]|\\[a-z]++)(?:_\w|\([a-z]\))?,? ?)++\)) ?(?:=|\\in(?![a-z]))(?P<value>[^=<>]+)"
 )
 _CAPTION = re.compile(r"(?:\\text\{[A-Za-z][\w ]+(?:: ?\}|\} ?:)|[A-Za-z]{3}[\w ]*:)(?P<value>.+)")
 _FOR_ALL = re.compile(r",? ?(?:\\text\{ ?)?(?:\bfor (?:all|every|any)\b|\\forall)(?!.*(?:[=<>]|\\[lgn]e)).*")
 _INEQUALITY = re.compile(r"[<>]|\\(?:[lg]eq?(?:slant)?|neq?|lt|gt)(?![a-z])")
-_VECTOR = re.compile(r"\\begin\{[pb]matrix\}(?P<cells>[^&]*?)(?:\\\\ ?)?\\end\{[pb]matrix\}")
+_MATRIX = re.compile(
+    r"\\begin\{pmatrix\}(?P<cells>(?:(?!\\begin).)*)\\end\{pmatrix\}(?P<transposed> ?\^ ?\{?(?:T|\\top)\}?)?"
+)
+_GROUPING_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_ARITHMETIC = re.compile(r"\\(?:frac|cdot|times|div|sqrt)|(?<=\d) ?x(?= ?\d)|[-+*/^{}()\d. ]")
 
 
 def same(answer: Answer, label: Answer, equal: Equal) -> bool:
@@ -61,14 +67,19 @@ def parts(answer: Answer) -> list[Answer]:
     for part in _split(text) or [text]:
         signs = "+-" if part.count("\\pm") == 1 else "+"
         found += [part.replace("\\pm", sign) if len(signs) > 1 else part for sign in signs]
-    return [Answer.read(re.sub(r"^ ?\+", "", part)) for part in found]
+    members = [Answer.read(re.sub(r"^ ?\+", "", part)) for part in found]
+    return [replace(member, unit=member.unit or answer.unit) for member in members]
 
 
 def _ungrouped(answer: Answer, other: Answer) -> Answer:
     """Beside a single value, such as 2^{10}, 1,024 is a number and no list."""
-    if answer.number is not None and "," not in other.text and len(parts(other)) == 1:
+    if "," not in answer.text or "," in other.text or len(parts(other)) > 1:
+        return answer
+    if answer.number is not None:
         return Answer(answer.text.replace(",", ""), answer.unit)
-    return answer
+    if re.search(r"(?:^|=|\\in) ?(?:[(\[]|\\\{)", answer.text):
+        return answer  # (1,234) is a point.
+    return Answer(_GROUPING_COMMA.sub("", answer.text), answer.unit)
 
 
 def _by_axis(members: list[Answer]) -> list[Answer]:
@@ -78,6 +89,12 @@ def _by_axis(members: list[Answer]) -> list[Answer]:
 
 
 def _same_part(answer: Answer, label: Answer, equal: Equal) -> bool:
+    if "=" in answer.text and "=" not in label.text and not _NAME.fullmatch(answer.text):
+        *_, left, right = sides = answer.text.split("=")
+        if _split(right) and right.strip():  # Otherwise the sign is inside brackets, as in a sum's limit.
+            result = Answer.read(right)
+            unsolved = len(sides) == 2 and _is_unsolved(left, right)
+            return not unsolved and same(replace(result, unit=result.unit or answer.unit), label, equal)
     given, wanted = _NAME.fullmatch(answer.text), _NAME.fullmatch(label.text)
     if given and wanted:
         if given["argument"] and wanted["argument"] and given["name"][:-3] == wanted["name"][:-3]:
@@ -91,9 +108,21 @@ def _same_part(answer: Answer, label: Answer, equal: Equal) -> bool:
         return known
     if len(parts(answer)) > 1 or len(parts(label)) > 1:
         return bool(given or wanted) and same(answer, label, equal)
-    if _coordinates(answer) and _coordinates(label):
-        return _in_order(_coordinates(answer), _coordinates(label), equal)
-    return equal(answer, label)
+    rows, wanted_rows = _rows(answer), _rows(label)
+    if rows and wanted_rows:
+        return len(rows) == len(wanted_rows) and all(map(partial(_in_order, equal=equal), rows, wanted_rows))
+    one, other = (_coordinates(side, is_vector=bool(rows or wanted_rows)) for side in (answer, label))
+    return _in_order(one, other, equal) if one and other else equal(answer, label)
+
+
+def _is_unsolved(left: str, right: str) -> bool:
+    """2x = 10 is an equation still to be solved, whereas m + n = 33 and f(2) = 6 name their right sides."""
+    letters = set(_ARITHMETIC.sub("", left))
+    if right.strip() == "0" and len(letters) > 1 and re.search(r"[a-z].*[-+] ?\d+ ?$", left):
+        return True  # x + y - 3 = 0 is a line.
+    if len(letters) != 1 or re.match(r" ?[a-z](?:\^\{-1\})?\(", left):
+        return False
+    return (unknown := letters.pop()).islower() and unknown not in _ARITHMETIC.sub("", right)
 
 
 def _same_function(given: re.Match[str], wanted: re.Match[str], equal: Equal) -> bool:
@@ -109,15 +138,28 @@ def _same_function(given: re.Match[str], wanted: re.Match[str], equal: Equal) ->
 
 def _unnamed(answer: Answer) -> Answer:
     found = _NAME.fullmatch(answer.text) or _CAPTION.fullmatch(answer.text)
-    return Answer(Answer.read(found["value"]).text, answer.unit) if found else answer
+    if not found:
+        return answer
+    value = Answer.read(found["value"])
+    return Answer(value.text, answer.unit or value.unit)
 
 
-def _coordinates(answer: Answer) -> list[Answer]:
-    """The members of a tuple or a column vector, and none of anything else."""
-    if vector := _VECTOR.fullmatch(answer.text):
-        members = vector["cells"].split("\\\\")
-    else:
-        members = _split(answer.text[1:-1]) if answer.text[:1] + answer.text[-1:] == "()" else []
+def _rows(answer: Answer) -> list[list[Answer]]:
+    """The cells of a matrix, and none of anything else."""
+    if not (matrix := _MATRIX.fullmatch(answer.text)):
+        return []
+    rows = [[Answer.read(cell) for cell in row.split("&")] for row in matrix["cells"].split("\\\\")]
+    if len(set(map(len, rows))) > 1:
+        return []
+    return [list(column) for column in zip(*rows, strict=True)] if matrix["transposed"] else rows
+
+
+def _coordinates(answer: Answer, *, is_vector: bool = False) -> list[Answer]:
+    """The members of a tuple or a vector. [1, 2] is an interval, unless it is known to be a vector."""
+    if rows := _rows(answer):
+        return [cell for row in rows for cell in row] if 1 in (len(rows), len(rows[0])) else []
+    brackets = answer.text[:1] + answer.text[-1:]
+    members = _split(answer.text[1:-1]) if brackets == "()" or (is_vector and brackets == "[]") else []
     return [Answer.read(member) for member in members] if len(members) > 1 else []
 
 
