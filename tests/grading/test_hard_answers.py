@@ -62,6 +62,13 @@ NOT_SEVEN = r"""
     \boxed{7} is wrong.
     \boxed{7} or 8
     \boxed{7 \text{ is impossible}}
+    The answer is 7 for even n and 8 for odd n.
+    The answer is 7 degrees below zero.
+    The answer is 7. But that ignores the order, so we get 14.
+    You might expect that the answer is 7. It is 8.
+    So x is 8. It took 7 steps.
+    \boxed{8}; \boxed{7}
+    \boxed{x \not= 7}
     \boxed{3x = 7}
     \boxed{x + 2 = 7}
     \boxed{7\ldots}
@@ -72,6 +79,8 @@ NOT_SEVEN = r"""
 SPELLINGS = table(r"""
     4\sqrt(5) <> 4\sqrt{5} <> 20
     g'(t) = 3t <> g'(x) = 3x <> g(t) = 3t
+    f(3) = 6 <> 6 <> f(2) = 6
+    512 <> 2**3**2 <> 64
     m + n = 33 <> 33 <> m + n
     \frac{\sqrt6+\sqrt2}{2} <> sqrt(2 + sqrt(3)) <> sqrt(2) + sqrt(3)
     \sin^2 x <> sin(x)^2 <> sin(x^2)

@@ -12,7 +12,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _EMPTY_BOX = re.compile(r"\\boxed ?\{ ?\}")
 _TYPESETTING = re.compile(r"\\(?:q?quad|text|[()\[\],;: ])|[\s$*{}]")
-_BETWEEN_BOXES = re.compile(rf",|,?and|[,.]?\(?[Oo]r,?(?:{HEDGE}|else)?,?(?:[a-z]=)?|,(?:{HEDGE})")
+_BETWEEN_BOXES = re.compile(rf"[,;/]|,?and|[,.]?\(?[Oo]r,?(?:{HEDGE}|else|itis)?,?(?:[a-z]=)?|,(?:{HEDGE})")
 _DENIED = re.compile(
     r"(?:(?:\b(?:not|never|cannot)|n't)(?: be| equal(?: to)?)?|[Ii]f \w+(?: answer)? were) (?:[\s$*]|\\[(\[])*$"
 )

@@ -9,7 +9,8 @@ from milepost.grading.units import CHANGES_VALUE
 
 HEDGE = r"maybe|perhaps|possibly|alternatively"
 _DOUBT = re.compile(
-    rf"\b(?:{HEDGE}|might|(?:could|may) (?:also )?be|suppose|assume|whether|not sure|unsure|(?:not"
+    rf"\b(?:{HEDGE}|cannot (?:solve|find|tell|determine)|might|(?:could|may) (?:also )?be|suppose"
+    r"|assume|whether|not sure|unsure|(?:not"
     r"|\w+n't) (?:think|believe))\b"
     r"|\?\W*$|\(or\b(?! [\d./]+%?\))|\b(?:no|wait)[,!]|^(?:let|try)\b(?!.*\b(?:so|then)\b)|\b(?:is"
     r"|was) (?:wrong|incorrect|impossible|a contradiction)",
@@ -17,21 +18,24 @@ _DOUBT = re.compile(
 )
 _QUALIFIED_BEFORE = re.compile(
     r"(?:(?:\bnot|n't|\bnever|\bcannot)(?: \w+){0,2}|\bas \w+ as|\b(?:or|nor|than|minus|plus|times|least|most"
-    r"|between|except|anything but|(?:close|near) to|rule[ds]? out|reject|discard|exclude|instead of"
+    r"|between|almost|nearly|though|except|anything but|(?:close|near) to|rule[ds]? out|reject|discard"
+    r"|exclude|instead of"
     r"|exceeds?|below|above|under|beyond|up to|twice|half|double|triple|negative|modulo|mod|base"
     r"|(?:is|are|be) (?:over|before|after|from)|(?:divisible|divided|multiplied) by|to the|remainder(?= *$)"
     r"|(?:multiple|factor|divisor|power|root|square|cube|half|third|reciprocal|inverse|opposite)s? of))\W*$",
     re.IGNORECASE,
 )
 _QUALIFIED_AFTER = re.compile(
-    r",? (?:[a-z]+ )?(?:or|at (?:least|most|best)|(?:is|are|does|do|can) ?n[o']t|fails)\b"
+    r",? (?:[a-z]+ )?(?:or|and (?:up|above|over|more)|at (?:least|most|best)|below zero|is too|fails"
+    r"|(?:is|are|does|do|can) ?n[o']t)\b"
     r"| (?:[a-z]+ )?(?:more|less|fewer|[a-z]+er) (?:[a-z]+ )?than (?:before|that|this|it)\b"
     r"| (?:and an? |to the |out of $|times (?:the|as|that|its|a|more|less|[a-z]+er)\b)|-[a-z]"
 )
 # A value after one of these words tells when, where or for what, and is not the result.
 _CIRCUMSTANCE = re.compile(
     r"\b(?:for|in|on|at|over|after|before|during|within|with|from|per|into|by|among|across|using|of|when|if"
-    r"|where|since|because|the|all|each|every|those|these|his|her|their|its|step|case|figure|part|problem|question)"
+    r"|where|since|because|the|all|each|every|those|these|his|her|their|its|step|case|figure|page|part"
+    r"|problem|question)"
     r"(?: (?:the|all|a|first|last|next|other|remaining|day|week|year))* *$",
     re.IGNORECASE,
 )
@@ -73,9 +77,7 @@ def announced_value(sentence: str) -> str | None:
     )
     if conditional or _is_qualified(first):
         return None
-    # In "2 hours and 30 minutes" the first value is only a part.
-    is_part = len(found) > 1 and re.fullmatch(r"(?: [a-z]+){0,2},? (?:and )?", first.after)
-    if is_part and not _CIRCUMSTANCE.search(first.after) and not _REASON.search(first.after):
+    if any(_is_rival(first, value) for value in found[1:]):
         return None
     return result(first.text)
 
@@ -103,6 +105,20 @@ def concluded_value(sentence: str, stressed: list[str], *, is_alone: bool = Fals
     ):
         return None
     return result(last.text)
+
+
+def _is_rival(first: Value, value: Value) -> bool:
+    """Whether a later value completes the first, as in "2 hours and 30 minutes", or competes with it."""
+    if value.before == first.after == " in " and not value.after.strip(".") and value.text.isdecimal():
+        return True
+    if value.before == first.after and re.fullmatch(r"(?: [a-z]+){0,2},? (?:and )?", first.after):
+        return not _CIRCUMSTANCE.search(first.after) and not _REASON.search(first.after)
+    if re.search(
+        r"\b(?:but (?:it is|it's|I get|we get)|remainder(?: is| of)?|otherwise|I think, or) $", value.before
+    ):
+        return True
+    is_case = re.match(r",? (?:for|when)\b", first.after) and re.search(r"\b(?:and|but|or) $", value.before)
+    return bool(is_case and re.match(r",? (?:for|when|if|otherwise)\b", value.after))
 
 
 def _candidates(found: list[Value]) -> list[Value]:

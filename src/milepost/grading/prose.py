@@ -30,8 +30,8 @@ _WORKING = re.compile(r"(?:let|to|first|we (?:need|start|first|begin|are given|k
 _SUPPOSED = re.compile(
     r"\b(?:if(?! (?:we|you) (?!had|were))|unless|whether|suppose|assum\w+|thought|otherwise|(?:not"
     r"|\w+n't) (?:think|believe|sure|true)|doubt"
-    rf"|at first|initially|{HEDGE}|no way|false that|(?<!\bI )(?<!\bwe )(?:think|say|guess|claim)s?"
-    r"|(?:wrong|incorrect|tempting|naive|previous|earlier)(?= $))\b",
+    rf"|at first|initially|{HEDGE}|no way|false that|(?<!\bI )(?<!\bwe )(?:think|say|said|guess|claim|expect)s?"
+    r"|(?:wrong|incorrect|tempting|naive|intermediate|partial|^no|previous|earlier)(?= $))\b",
     re.IGNORECASE,
 )
 # After a marker, what describes an answer and gives none.
@@ -65,14 +65,20 @@ _RETRACTION = re.compile(
     re.IGNORECASE,
 )
 _SECOND_THOUGHT = re.compile(
-    r"\b(?:wait|oops|actually|however|hold on)\b(?!\W*(?:let me|let's|I should) (?:double.)?(?:check"
+    r"\b(?:wait|oops|actually|however|hold on|hmm+|but (?:that|this)|redo|edit|update"
+    r"|kidding)\b(?!\W*(?:let me|let's|I should) (?:double.)?(?:check"
     r"|verify|confirm))",
     re.IGNORECASE,
+)
+_CONCLUDES = re.compile(
+    r"\b(?:so|thus|therefore|hence|means|total|get|gives?)\b|=|(?:\b(?:is|are|be)|'s|:) \W*\d", re.IGNORECASE
 )
 _OTHER_CASE = re.compile(
     r"\W*(?:for|with|without|when|in(?! (?:conclusion|summary|total|short|fact|the end))|had|note)\b",
     re.IGNORECASE,
 )
+_NEXT_STEP = re.compile(r"^[#* ]*(?:Step|Part) \w+\b(?!.*(?i:check|verif))", re.MULTILINE)
+_OF_A_PART = re.compile(r"\b(?:for|in) (?:the first|this) (?:part|case|step)|\bso far\b")
 _LAST_ASIDE = re.compile(r"(?<=[.\]$])\s+\([A-Z][a-z].*[.!]\)$")
 _BULLET = re.compile(r"[-*•>] +")
 _DRAWING = re.compile(r"\[asy\].*?(?:\[/asy\]|$)", re.DOTALL)
@@ -95,9 +101,13 @@ def prose_answer(text: str) -> str | None:
         if not (statement := _statement(rest)):
             continue
         sentence, later = statement
+        is_final = "final" in (lead[-6:] + marker[0]).lower()
+        is_interim = _OF_A_PART.search(sentence) or ("nswer" not in marker[0] and _NEXT_STEP.search(later))
+        if is_interim and later and not is_final:
+            return _closing(later)
         if marker["phrase"] and not values(sentence) and _AFTERWORD.match(lead):
             comment = comment or sentence
-        elif marker["phrase"] or "final" in marker[0].lower() or not _opens_working(sentence, later):
+        elif marker["phrase"] or is_final or not _opens_working(sentence, later):
             return _unless_revised(sentence, later)
     return _closing(text[unread:]) or comment
 
@@ -116,7 +126,8 @@ def _unless_revised(sentence: str, later: str) -> str | None:
     if (resumed := after_retraction(later)) is not None:
         return _closing(resumed)
     doubt = _SECOND_THOUGHT.search(later)
-    return (_closing(later[doubt.start() :]) if doubt else None) or _announced(sentence)
+    is_revised = doubt and _CONCLUDES.search(later, doubt.start())
+    return (_closing(later[doubt.start() :]) if doubt and is_revised else None) or _announced(sentence)
 
 
 def revision(later: str) -> str | None:
@@ -186,6 +197,9 @@ def _closing(text: str) -> str | None:
     if not values(sentence):
         named = (part for part in stressed if sentence.rstrip(".").endswith(f" is {part}"))
         return next(named, None) if has_words(sentence) else bare(sentence) or None
+    follows_conclusion = len(found) > 1 and CONSEQUENCE.match(found[-2]) and values(found[-2])
+    if follows_conclusion and not (stressed or _CONCLUDES.search(sentence) or not has_words(sentence)):
+        return None  # Either sentence may hold the result.
     answer = concluded_value(sentence, stressed, is_alone=len(found) == 1)
     return answer.removesuffix("!") if answer and has_words(sentence) else answer
 

@@ -21,6 +21,8 @@ _INEQUALITY = re.compile(r"[<>]|\\(?:[lg]eq?(?:slant)?|neq?|lt|gt)(?![a-z])")
 _MATRIX = re.compile(
     r"\\begin\{pmatrix\}(?P<cells>(?:(?!\\begin).)*)\\end\{pmatrix\}(?P<transposed> ?\^ ?\{?(?:T|\\top)\}?)?"
 )
+_ARROW = re.compile(r"\\(?:[Rr]ightarrow|Longrightarrow|implies|iff)|⇒")
+_AT_A_POINT = re.compile(r"([A-Za-z]'*\([-\d., ]+\)) ?=")
 _GROUPING_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _ARITHMETIC = re.compile(r"\\(?:frac|cdot|times|div|sqrt)|(?<=\d) ?x(?= ?\d)|[-+*/^{}()\d. ]")
 
@@ -93,8 +95,14 @@ def _same_part(answer: Answer, label: Answer, equal: Equal) -> bool:
         *_, left, right = sides = answer.text.split("=")
         if _split(right) and right.strip():  # Otherwise the sign is inside brackets, as in a sum's limit.
             result = Answer.read(right)
-            unsolved = len(sides) == 2 and _is_unsolved(left, right)
+            step = _ARROW.split(left)
+            unsolved = (len(sides) == 2 or len(step) > 1) and _is_unsolved(step[-1], right)
             return not unsolved and same(replace(result, unit=result.unit or answer.unit), label, equal)
+    points = [
+        found[1].replace(" ", "") for side in (answer, label) if (found := _AT_A_POINT.match(side.text))
+    ]
+    if len(set(points)) > 1:
+        return False  # f(3) = 6 is not f(2) = 6.
     given, wanted = _NAME.fullmatch(answer.text), _NAME.fullmatch(label.text)
     if given and wanted:
         if given["argument"] and wanted["argument"] and given["name"][:-3] == wanted["name"][:-3]:

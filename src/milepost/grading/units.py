@@ -19,6 +19,7 @@ _SPELLINGS = {
     "ml": "milliliter millilitre",
     "l": "liter litre",
     "gal": "gallon",
+    "ms": "millisecond",
     "s": "sec second",
     "min": "minute",
     "h": "hr hour",
@@ -54,7 +55,7 @@ CHANGES_VALUE = re.compile(
     r"\b(?:hundred|thousand|[a-z]+illion|dozen|half|halve|third|quarter|[a-z]+th(?<!month)|squared|cubed"
     r"|factorial|sqrt|root|pi|times|plus|minus|or|and|not|than|least|most|alpha|beta|gamma|theta"
     r"|remainder|mod|modulo|divided|multiplied|is|are|was|if|unless|never|cannot|fail|impossible|wrong"
-    r"|incorrect|maybe|perhaps|possibly)s?\b"
+    r"|below|above|incorrect|maybe|perhaps|possibly)s?\b"
 )
 """Words that are no part of a unit, because they alter the number before them or make a claim about it."""
 
