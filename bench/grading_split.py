@@ -1,9 +1,10 @@
-"""Build hard cases for the `math` reward, and split them in two by a seeded shuffle.
+"""Build hard cases for the `math` reward, as files for bench/grading.py.
 
 python bench/grading_split.py ../shared/data FOLDER
 
-It writes tuning.jsonl and held_out.jsonl, for bench/grading.py. Some cases are published solutions with
-their marker removed, and the rest are in grading_cases/written.txt.
+Some cases are published solutions with their marker removed, and the rest are in grading_cases/.
+The rules were tuned on tuning.jsonl and held_out.jsonl, the two halves of one seeded shuffle.
+unseen.jsonl is only for measuring.
 """
 
 import json
@@ -13,15 +14,15 @@ import sys
 from pathlib import Path
 
 SEED = 16
-WRITTEN = Path(__file__).parent / "grading_cases" / "written.txt"
+WRITTEN = Path(__file__).parent / "grading_cases"
 
 
 def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def written(math500):
-    for line in WRITTEN.read_text().splitlines():
+def written(name, math500):
+    for line in (WRITTEN / name).read_text().splitlines():
         if line and not line.startswith("#"):
             sign, label, response = line.split(" <> ")
             label = math500[int(label[1:])]["answer"] if label.startswith("@") else label
@@ -48,14 +49,21 @@ def unboxed(solution):
     return re.sub(rf"\\boxed\{{({inner})\}}", r"\1", solution).replace(r"\boxed", "")
 
 
+def gsm8k(data):
+    return [re.sub("<<.*?>>", "", r["answer"]).split("\n#### ") for r in read_rows(data / "gsm8k/test.jsonl")]
+
+
+def unseen(data, seen, rng):
+    """All of MATH-500 and AIME served in tuning, so the published solutions here are GSM8K's."""
+    yield from written("unseen.txt", [])
+    yield from published("gsm8k", [pair for pair in gsm8k(data) if pair[0] not in seen], 60, 45, rng)
+
+
 def cases(data, rng):
     math500 = read_rows(data / "math500/test.jsonl")
-    yield from written(math500)
+    yield from written("written.txt", math500)
     yield from published("math500", [(unboxed(r["solution"]), r["answer"]) for r in math500], 50, 40, rng)
-    gsm8k = [
-        re.sub("<<.*?>>", "", r["answer"]).split("\n#### ") for r in read_rows(data / "gsm8k/test.jsonl")
-    ]
-    yield from published("gsm8k", gsm8k, 40, 30, rng)
+    yield from published("gsm8k", gsm8k(data), 40, 30, rng)
     aime = json.loads((data / "aime/aime24_lightr1.json").read_text())
     yield from published("aime", [(r["solution"], r["answer"]) for r in aime], 20, 10, rng)
 
@@ -63,9 +71,11 @@ def cases(data, rng):
 if __name__ == "__main__":
     data, folder = map(Path, sys.argv[1:])
     rng = random.Random(SEED)
-    rows = [dict(zip(("response", "answer", "correct", "source"), c, strict=True)) for c in cases(data, rng)]
-    rng.shuffle(rows)
+    seen = list(cases(data, rng))
+    rng.shuffle(seen)
+    new = list(unseen(data, {case[0] for case in seen}, rng))
     folder.mkdir(parents=True, exist_ok=True)
-    for name, half in (("tuning", rows[::2]), ("held_out", rows[1::2])):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in half))
-        print(f"{name}: {len(half)} cases, {sum(not row['correct'] for row in half)} of them wrong responses")
+    for name, part in (("tuning", seen[::2]), ("held_out", seen[1::2]), ("unseen", new)):
+        rows = [dict(zip(("response", "answer", "correct", "source"), case, strict=True)) for case in part]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        print(f"{name}: {len(rows)} cases, {sum(not row['correct'] for row in rows)} of them wrong responses")
