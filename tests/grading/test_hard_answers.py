@@ -29,6 +29,12 @@ PROSE = table(r"""
     \boxed{31}. Earlier I made a mistake and got 7. <> 31 <> 7
     \boxed{31}¶The final answer has 2 digits. <> 31 <> 2
     \boxed{\frac13}¶Final answer: 0.33 <> 1/3 <> 0.33
+    The answer is 31.¶To check the answer: 31 - 24 = 7. <> 31 <> 7
+    It equals $-\boxed{7}$. <> -7 <> 7
+    It equals $\boxed{7}\sqrt{3}$. <> 7\sqrt3 <> 7
+    The answer is no, because 49 = 7 * 7. <> \text{no} <> 49
+    The answer is 31 in base 7. <> 31_7 <> 31_8
+    He has 24 + 7 = <<24+7=31>>31 pens. <> 31 <> 7
     The answer is **31** sheep. <> 31 <> 3
     The answer is ~~7~~ _31_. <> 31 <> 7
     The answer is 2**5. <> 32 <> 5
@@ -70,6 +76,9 @@ NOT_SEVEN = r"""
     \boxed{8}; \boxed{7}
     \boxed{x \not= 7}
     \boxed{3x = 7}
+    \boxed{|x| = 7}
+    \boxed{x^2 + y^2 = 7}
+    \boxed{6} \boxed{7}
     \boxed{x + 2 = 7}
     \boxed{7\ldots}
     \boxed{7...}
@@ -95,6 +104,7 @@ SPELLINGS = table(r"""
     \begin{bmatrix} 1 & 2 \\ 3 & 4 \end{bmatrix}^T <> [1 3; 2 4] <> [1 2; 3 4]
     \langle 1, 2 \rangle <> \begin{pmatrix} 1 \\ 2 \end{pmatrix} <> \begin{pmatrix} 2 \\ 1 \end{pmatrix}
     (1, 2)^T <> \begin{pmatrix} 1 \\ 2 \end{pmatrix} <> \begin{pmatrix} 1 & 2 \end{pmatrix}
+    2\mathbf{i} - \mathbf{k} <> Matrix([2, 0, -1]) <> Matrix([2, -1, 0])
     2,500\pi <> 2500\pi <> 500\pi
     12,50,000 <> 1250000 <> 12
     3{,}5 <> 3.5 <> 35

@@ -215,7 +215,7 @@ def test_unequal_answers(math, answer, label):
         ("math", "She pays $5 and then $6.", "6", "", "correct"),
         ("math", r"The side is 3\sqrt{2}", "2", "", "wrong"),
         ("math", "The side is 2^6", "6", "", "wrong"),
-        ("math", "The side is 1 + 6", "6", "", "wrong"),
+        ("math", "The side is 1 + 6", "6", "", "no_answer"),
         ("math", "The side is **6** cm.", "6", "", "correct"),
         ("math", "I have 6.\nBut I give up.", "6", "", "no_answer"),
         ("math", r"\boxed{6} or rather \boxed{6", "6", "cut", "cut_off"),

@@ -8,7 +8,7 @@ from milepost.grading.claims import HEDGE
 from milepost.grading.exact import Answer
 from milepost.grading.prose import WINDOW, after_retraction, prose_answer, revision
 
-_BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _EMPTY_BOX = re.compile(r"\\boxed ?\{ ?\}")
 _TYPESETTING = re.compile(r"\\(?:q?quad|text|[()\[\],;: ])|[\s$*{}]")
@@ -19,6 +19,8 @@ _DENIED = re.compile(
 _DISOWNED = re.compile(
     rf"(?:[ $*,(]|\\[)\]])*+(?:or,? (?:{HEDGE})\b|(?:is|was) (?:wrong|incorrect|not (?:right|correct|the answer)))"
 )
+_SIGN = re.compile(r"(?:\$|\\[(\[]|= ?|\bis )-$")
+_FACTOR = re.compile(r"\\sqrt ?(?:\d|\{\w+\})|\\pi\b|\^(?:\d|\{\d+\})")
 _OR_INTEGER = re.compile(r"(?:[ $*]|\\[)\]])*+or \$?(-?\d+)\$?\.?\s*$")
 _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A hyphen after an operand is a subtraction or a range, not a sign.
@@ -55,8 +57,8 @@ def math(response: str) -> str | None:
     start = boxes[0].start()
     if not (box := _read_box(text, boxes[0].end())):
         return None
-    later = text[box[1] : box[1] + WINDOW]
-    if _DENIED.search(text[max(0, start - 40) : start]) or _DISOWNED.match(later):
+    before, later = text[max(0, start - 40) : start], text[box[1] : box[1] + WINDOW]
+    if _DENIED.search(before) or _DISOWNED.match(later):
         return None
     # An "or" after a box mostly brings in another form of the same value, and leaves nothing to resume.
     if resumed := after_retraction(later):
@@ -64,6 +66,9 @@ def math(response: str) -> str | None:
     answer = last_boxes(text)
     if answer is None or not re.fullmatch(r"-?\d+", answer):
         return answer  # Prose may restate anything else as a decimal, or in other words.
+    sign, factor = _SIGN.search(before), _FACTOR.match(later)
+    if sign or factor:  # The box holds only a part of the value.
+        return f"{'-' if sign else ''}({answer}){factor[0] if factor else ''}"
     if other := _OR_INTEGER.match(later):
         return f"{answer} or {other[1]}"
     revised = revision(later)
@@ -120,7 +125,7 @@ def _conclusion(response: str) -> str:
 
 
 def last_boxes(text: str) -> str | None:
-    """Boxes joined only by a comma, "and" or "or" are one answer, so a hedge is not taken for its end."""
+    """Boxes joined only by a space, a comma, "and" or "or" are one answer, so a hedge is not its end."""
     parts: list[str] = []
     following = None
     for start in reversed(deque(_BOX.finditer(text), maxlen=MAX_BOXES)):
@@ -135,6 +140,8 @@ def last_boxes(text: str) -> str | None:
 
 
 def _joined(between: str) -> bool:
+    if not between.strip(" "):
+        return True
     return len(between) < 50 and bool(_BETWEEN_BOXES.fullmatch(_TYPESETTING.sub("", between)))
 
 

@@ -8,7 +8,7 @@ _TOKEN = re.compile(
     r"|(?P<list>(?<!\\),(?!\d{3}|\\!| *\\\\)|\\text\{ ?(?:or|and)\b| (?:or|and) |[<>≤≥≠]|\\[lgn]eq?\b)"
 )
 _EXACT = re.compile(r"\\frac|sqrt|pi|[/√π]")
-_FRAGMENT = re.compile(r"^(?:[+*/×]|x \d)|[-+*/×=]$")
+_FRAGMENT = re.compile(r"^(?:[+*/×]|x \d)|[-+*/×=]$|<<|>>")
 
 
 def is_calculation(formula: str) -> bool:

@@ -52,6 +52,7 @@ _CONDITION = re.compile(r"\b(?:for|at|with|when|if|where|since|because|using|cas
 _PURPOSE = re.compile(r"\bto [a-z]+(?: the| all)? $")
 _PREPOSITION = re.compile(r"\b(?:in|for|by|after|at|with) $")
 _OPERATOR = re.compile(r"[+*/×÷=]|[-\N{EN DASH}] |x [\d.(]")
+_UNFINISHED = re.compile(r"[\d.]+(?: ?[+*] ?[\d.]+)+")
 _JOINT = re.compile(r",? *(?:and|or)? *")
 _OPENING = re.compile(
     r"(?:\b(?:about|approximately|approx|exactly|roughly|simply|just|indeed|therefore|thus|then|equal to|actually"
@@ -104,7 +105,7 @@ def concluded_value(sentence: str, stressed: list[str], *, is_alone: bool = Fals
         " or " in last.text and "=" not in last.text and not re.search("[<>\\\\]", last.text)
     ):
         return None
-    return result(last.text)
+    return None if _UNFINISHED.fullmatch(last.text) else result(last.text)
 
 
 def _is_rival(first: Value, value: Value) -> bool:
@@ -204,4 +205,5 @@ def _is_new_clause(previous: Value, value: Value) -> bool:
         return False
     is_premise = re.search(r"\b(?:since|if|when|because|as|for) *$", previous.before, re.IGNORECASE)
     is_compound = re.search(r"[-+*/]", value.text.rpartition("=")[0])
-    return bool(is_compound or (is_premise and "and" not in value.before))
+    is_solved = re.match(r"[a-z] ?=", value.text) and re.match(r"\d*[a-z] ?[-+] ?\d+ ?=", previous.text)
+    return bool(is_compound or is_solved or (is_premise and "and" not in value.before))

@@ -35,6 +35,7 @@ _RATIONAL = re.compile(
     r"|(?P<whole>\d*) ?\\frac ?\{ ?(?P<over>-?\d+) ?\} ?\{ ?(?P<under>-?\d+) ?\}"
     r"|(?P<mixed>\d+) (?P<part>\d+/0*[1-9]\d*))"
 )
+_IN_BASE = re.compile(r"(\d+) (?:\\text\{ ?)?\(?(?:in )?base (\d+)\)?\}?")
 _WORDS = re.compile(r"[^\W\d_]{3,}(?: [^\W\d_]+)*|[^\W\d_]{2}(?: [^\W\d_]{2,})+|[Nn][Oo]")
 _TIME = re.compile(r"[0-2]?\d:[0-5]\d")
 _CHOICE = re.compile(r"(?:(?:[Oo]ption|[Cc]hoice) (?=\(?[A-Z]\)?$)\(?|\(|(?=.\)))([A-Z])\)?")
@@ -73,6 +74,8 @@ class Answer:
             one, other = map(cls.read, forms)
             if one.number is not None and (one.number, one.unit) == (other.number, other.unit):
                 return one
+        if based := _IN_BASE.fullmatch(text):
+            return cls(f"{based[1]}_{{{based[2]}}}")
         if bare := _CHOICE.fullmatch(text) or _ORDINAL.fullmatch(text):
             return cls(bare[1])
         if (found := _UNIT.fullmatch(text)) and not CHANGES_VALUE.search(found["unit"].lower()):
@@ -115,7 +118,7 @@ class Answer:
         if (number := self.number) is not None:
             return str(number)
         if self.is_words:
-            return self.text.casefold()
+            return re.sub("^(?:an|the) ", "", self.text.casefold())
         return re.sub(r"(?<!\d) | (?!\d)", "", self.text)
 
     def stands_for(self, value: Fraction) -> bool:

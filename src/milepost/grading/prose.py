@@ -50,7 +50,7 @@ _AFTERWORD = re.compile(
     r"|(?:to |(?:we|you|one) (?:can |may )?)?(?:verif|check(?:\b|ing:|ing by)|confirm)|note\b|remark"
     r"|confidence|time taken|source:"
     r"|(?:this|that|it) (?:\w+ )?(?:agrees|matches|checks|confirms|completes|concludes|makes sense|is consistent))"
-    r"|~|\\?\$?\\(?:black)?square",
+    r"|~|-[A-Z][\w.]+$|\\?\$?\\(?:black)?square",
     re.IGNORECASE,
 )
 _RETRACTION = re.compile(
@@ -73,6 +73,11 @@ _SECOND_THOUGHT = re.compile(
 _CONCLUDES = re.compile(
     r"\b(?:so|thus|therefore|hence|means|total|get|gives?)\b|=|(?:\b(?:is|are|be)|'s|:) \W*\d", re.IGNORECASE
 )
+# "To verify the answer:" speaks of an answer, and gives none.
+_OBJECT = re.compile(
+    r"\b(?:check|verify|confirm|test|explain|justify|prove)(?:ing)? (?:(?:the|our|this|my) )?(?:final )?$",
+    re.IGNORECASE,
+)
 _OTHER_CASE = re.compile(
     r"\W*(?:for|with|without|when|in(?! (?:conclusion|summary|total|short|fact|the end))|had|note)\b",
     re.IGNORECASE,
@@ -93,6 +98,8 @@ def prose_answer(text: str) -> str | None:
         lead = _CLAUSE_START.split(text[max(0, marker.start() - 200) : marker.start()])[-1]
         rest = text[marker.end() : marker.end() + WINDOW]
         if _COMMENT.match(rest) and (marker["phrase"] or lead.endswith("is the ")):
+            continue
+        if not marker["phrase"] and _OBJECT.search(lead):
             continue
         is_variant = marker["phrase"] and marker.start() > declared and _OTHER_CASE.match(lead)
         if is_variant or (marker[0][0] != "\n" and _SUPPOSED.search(lead)):
@@ -174,8 +181,9 @@ def _statement(text: str) -> tuple[str, str] | None:
 
 def _announced(sentence: str) -> str | None:
     """A statement with no clear value is the answer as it stands. It may be words, or a hedge that is wrong."""
-    if re.match(r"\(?[A-E]\)", sentence) or not values(sentence):
-        return bare(re.split(r",? \(?(?:because|since)\b|, (?:as|so|which)\b|;", sentence)[0]) or None
+    claim = re.split(r",? \(?(?:because|since)\b|, (?:as|so|which)\b|;", sentence)[0]
+    if re.match(r"\(?[A-E]\)", claim) or not values(claim):
+        return bare(claim) or None
     return announced_value(sentence) or bare(sentence)
 
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from milepost.grading.units import MEASURE, MULTIPLIERS
 
 _STRUCK_OUT = re.compile(r"~~[^~\n]+~~|<(s|del)>[^<]*</\1>|\\(?:cancel|sout)\{[^{}]*\}")
-_MARKUP = re.compile(r"```[a-z]*|</?(?:p|div|span|br|h\d) ?/?>")
+_MARKUP = re.compile(r"<<[^<>\n]*>>|https?://\S+|```[a-z]*|</?(?:p|div|span|br|h\d) ?/?>")
 _EMPHASIS = re.compile(
     r"(?<![\w)}*^\\])(?P<mark>\*{1,3}|_{1,2}|`)(?=[^\s*_])(?P<markdown>[^\n]{1,300}?)(?<=[^\s*])(?P=mark)(?![\w(*])"
     r"|<(?P<tag>b|i|u|em|strong|mark|code)>(?P<html>[^<]*)</(?P=tag)>"
@@ -33,7 +33,7 @@ _END = re.compile(
     r"\n|(?<!\.\.)(?<!\bsq)(?<!\bi\.e)(?<!\be\.g)(?<!\bM[rs])(?<!\bMrs)(?<!\bapprox)[.?][)\"]?(?=\s|$)|!(?= +[A-Z])"
 )
 _WORD = re.compile(
-    r"(?<![\\\w^{])(?!(?:sqrt|pi|sin|cos|tan|cot|ln|log|inf|oo|[A-Z]{2,4})\b)"
+    r"(?<![\\\w^{])(?!(?:sqrt|pi|sin|cos|tan|cot|ln|log|inf|infinity|oo|[A-Z]{2,4})\b)"
     r"[A-Za-z]{2,}+(?:['\N{RIGHT SINGLE QUOTATION MARK}][a-z]+)?(?![(^_\d*])"
     r"|(?<![-+*/=] )(?<!\S)[aAI](?= +[\w$\x00])|\b(?:i\.e|e\.g)\.|[\u0400-\u1fff\u3000-\ud7ff]+"
 )

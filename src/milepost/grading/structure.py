@@ -22,6 +22,8 @@ _MATRIX = re.compile(
     r"\\begin\{pmatrix\}(?P<cells>(?:(?!\\begin).)*)\\end\{pmatrix\}(?P<transposed> ?\^ ?\{?(?:T|\\top)\}?)?"
 )
 _ARROW = re.compile(r"\\(?:[Rr]ightarrow|Longrightarrow|implies|iff)|⇒")
+_CURVE = re.compile(r"(?=.*[xyz])(?:[-+^|{}()\dxyz ]|\\(?:sin|cos|tan|log|ln|frac))+")
+_AXES = re.compile(r"(?:(?:^|[-+]) ?-?[\d.]* ?(?:[ijk]|\\(?:hat|vec) ?\{[ijk]\}) ?){2,3}")
 _AT_A_POINT = re.compile(r"([A-Za-z]'*\([-\d., ]+\)) ?=")
 _GROUPING_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _ARITHMETIC = re.compile(r"\\(?:frac|cdot|times|div|sqrt)|(?<=\d) ?x(?= ?\d)|[-+*/^{}()\d. ]")
@@ -128,6 +130,8 @@ def _is_unsolved(left: str, right: str) -> bool:
     letters = set(_ARITHMETIC.sub("", left))
     if right.strip() == "0" and len(letters) > 1 and re.search(r"[a-z].*[-+] ?\d+ ?$", left):
         return True  # x + y - 3 = 0 is a line.
+    if _CURVE.fullmatch(left.strip()) and re.search(r"\^|\||\\(?:sin|cos|tan|log|ln)", left):
+        return not re.search("[xyz]", right)  # So are |x| = 4 and x^2 + y^2 = 1.
     if len(letters) != 1 or re.match(r" ?[a-z](?:\^\{-1\})?\(", left):
         return False
     return (unknown := letters.pop()).islower() and unknown not in _ARITHMETIC.sub("", right)
@@ -166,6 +170,11 @@ def _coordinates(answer: Answer, *, is_vector: bool = False) -> list[Answer]:
     """The members of a tuple or a vector. [1, 2] is an interval, unless it is known to be a vector."""
     if rows := _rows(answer):
         return [cell for row in rows for cell in row] if 1 in (len(rows), len(rows[0])) else []
+    if is_vector and _AXES.fullmatch(answer.text):  # 2i - j + 3k
+        terms = re.findall(r"(-?)([\d.]*)(?:\\[a-z]{3}\{)?([ijk])", answer.text.replace(" ", ""))
+        along = {axis: sign + (size or "1") for sign, size, axis in terms}
+        axes = "ijk" if "k" in along else "ij"
+        return [Answer.read(along.get(axis, "0")) for axis in axes] if len(along) == len(terms) else []
     brackets = answer.text[:1] + answer.text[-1:]
     members = _split(answer.text[1:-1]) if brackets == "()" or (is_vector and brackets == "[]") else []
     return [Answer.read(member) for member in members] if len(members) > 1 else []
