@@ -1,4 +1,4 @@
-"""Where each built-in reward finds a response's final answer. Every search takes linear time."""
+"""Where each built-in reward finds a response's final answer. Each search is linear or reads a bounded window."""
 
 import re
 from collections import deque
