@@ -4,10 +4,10 @@ include envs/envs.mk
 
 .PHONY: test quick check-gpu lint docs lock
 
-test: env $(VENV)/vllm/installed $(VENV)/transformer-engine/installed
+test: env $(VENV)/vllm/installed $(VENV)/transformer-engine/installed $(VENV)/trl/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-quick: env
+quick: env $(VENV)/trl/installed
 	$(BIN)/pytest -m "not slow"
 
 # Builds both environments for GPU nodes, and tries them as far as a machine without a GPU can.
@@ -45,4 +45,9 @@ $(VENV)/transformer-engine/installed: envs/gpu.lock | $(VENV)/installed
 	rm -rf $(@D)
 	$(UV) pip install --python $(VENV) --quiet --no-deps --target $(@D) -c envs/gpu.lock \
 		transformer-engine ml-dtypes nvdlfw-inspect onnx onnx-ir onnxscript
+	touch $@
+
+# The tests read the real chat templates that TRL ships.
+$(VENV)/trl/installed: | $(VENV)/installed
+	$(UV) pip install --python $(VENV) --quiet --no-deps --target $(@D) trl==1.20.0
 	touch $@

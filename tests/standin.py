@@ -152,7 +152,7 @@ def standing_in(reach=lambda phase: None):
             (start, "start_engine", start_engine),
         ):
             stack.enter_context(patch.object(module, name, replacement))
-        stack.enter_context(patch("milepost.trainer.provenance.distributions", list))
+        stack.enter_context(patch("milepost.loop.provenance.distributions", list))
         yield
 
 

@@ -42,7 +42,7 @@ def test_an_endless_line_or_value_is_refused(tmp_path, monkeypatch, name, text):
 def test_a_huge_prompt_is_counted_only_until_it_is_too_long(tmp_path):
     generate_model(tiny_config("qwen3", num_hidden_layers=1), tmp_path)
     chat, huge = Chat(tmp_path, Prompt()), Problem("p", [{"role": "user", "content": "ab " * 100_000}], "1")
-    with patch.object(chat._tokenizer, "encode", wraps=chat._tokenizer.encode) as encode:
+    with patch.object(chat.tokenizer, "encode", wraps=chat.tokenizer.encode) as encode:
         assert 1000 < chat.count(huge, 1000) < 300_000 and encode.call_count == 1
     assert chat.count(huge, 10**6) == len(chat.encode(huge))
 

@@ -1,5 +1,6 @@
 """How a fleet treats its servers. They are stand-ins that note what they are told, as the logic is ours."""
 
+import asyncio
 import errno
 import socket
 import threading
@@ -55,7 +56,7 @@ class Fleet(served.ServedFleet):
     def _checksums(self, client):
         return set()
 
-    def _generate(self, client, *_):
+    async def _generate(self, client, *_):
         self.failures -= 1
         if self.failures >= 0 or not client.alive:
             raise EngineGone("no answer")
@@ -65,7 +66,7 @@ class Fleet(served.ServedFleet):
 @pytest.fixture
 def fleet(monkeypatch):
     """One colocated engine, connected."""
-    monkeypatch.setattr(served.time, "sleep", lambda _: None)
+    monkeypatch.setattr(served, "PAUSE_SECONDS", 0)
     recipe, events = load_recipe("qwen3_30b"), []
     fleet = Fleet(SimpleNamespace(events=events), Placement.of_training(recipe), recipe, Path(), Path())
     trainer = SimpleNamespace(
@@ -109,11 +110,19 @@ def test_a_driver_that_is_out_of_descriptors_does_not_blame_the_engine():
             assert not isinstance(raised.value, EngineGone)
 
 
-def test_no_more_requests_are_in_flight_than_there_are_descriptors(fleet):
-    fleet.open_files = 300
-    with patch.object(served, "ThreadPoolExecutor", wraps=served.ThreadPoolExecutor) as pool:
-        events_while_sampling(fleet)
-    assert 0 < pool.call_args.args[0] < 300
+def test_thousands_of_requests_wait_on_no_thread_and_within_the_descriptors(fleet):
+    flying, seen = set(), []
+
+    async def answer(client, request, *_):
+        flying.add(request)
+        await asyncio.sleep(0)
+        seen.append((len(flying), threading.active_count()))
+        flying.remove(request)
+
+    fleet._generate, threads = answer, threading.active_count()
+    assert len(list(fleet.generate([Request((1,), seed) for seed in range(3000)], Sampling(1, ())))) == 3000
+    assert max(count for count, _ in seen) == min(512, fleet.open_files - 256)
+    assert max(count for _, count in seen) <= threads + 1
 
 
 class Ready(BaseHTTPRequestHandler):

@@ -11,7 +11,7 @@ START = """
 import sys, pathlib
 from milepost.recipe import load_recipe
 from milepost.store import RunFolder
-from milepost.trainer.tracking import start_wandb
+from milepost.loop.tracking import start_wandb
 run = start_wandb(RunFolder(pathlib.Path(sys.argv[1])), load_recipe("quickstart", ["logging.wandb.project=test"]))
 run.log({"step": 1})
 print(run.settings.mode, run.settings.finish_timeout)

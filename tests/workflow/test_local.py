@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from milepost.store import RunFolder
 from milepost.weights.generate import generate_model
+from tests.environments import own
 from tests.models.tiny import tiny_config
 from tests.runs import column, tiny_settings, train, untimed
 from tests.workflow.project import Project, wait_for
@@ -196,3 +197,20 @@ def test_a_mistral_with_a_window_goes_from_a_rehearsal_to_a_report(tmp_path):
         AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path / "base", run.model)
     )
     assert after.config.sliding_window == 20 and not after.lm_head.weight.equal(before.lm_head.weight.float())
+
+
+def test_a_recipe_with_tools_rehearses_trains_reports_and_is_reproduced(tmp_path):
+    project = Project(tmp_path)
+    shutil.copy(own.__file__, tmp_path / "mine.py")
+    (tmp_path / "few.jsonl").write_text(json.dumps({"question": "What is 2 + 40?", "answer": 42}) + "\n")
+    settings = tiny_settings("qwen3", max_position_embeddings=2048) | {"prompt": {"template_file": "chatml"}}
+    settings["rollout"] |= {"prompts": 2, "max_tokens": 120, "max_turn_tokens": 4}
+    settings |= {"tools": ["calculator", "mine.py:fickle"], "environment": "mine.py:three_turns"}
+    project.recipe("agent", settings | {"eval": {"sums": {"source": "few.jsonl"}}})
+    project.snakemake("rehearse_agent", "train_agent")
+    assert column(project.run("agent.rehearsal"), "turns") == [2, 2]
+    run = project.run("agent")
+    assert column(run, "turns") == [3, 3, 3] and "tool fickle" in (run.path / "report.html").read_text()
+    project.call("milepost", "bundle", str(run.path), "agent.zip")
+    (tmp_path / "mine.py").unlink()
+    project.call("milepost", "reproduce", "agent.zip", "again", "--yes")

@@ -12,7 +12,7 @@ from milepost.models.shrinking import shrink_sizes
 from milepost.plan.sizes import find_config, sizes_of
 from milepost.recipe import AnyRecipe, Recipe
 from milepost.recipe.pretraining import BYTES, MOCK
-from milepost.recipe.references import GENERATED_MODEL, model_reference
+from milepost.recipe.references import GENERATED_MODEL, TEMPLATES, model_reference
 from milepost.rollout.fidelity import ignored_window
 from milepost.store import RunFolder
 
@@ -50,6 +50,11 @@ def shrink(recipe: AnyRecipe, *, on_gpu: bool) -> Rehearsal:
     if isinstance(recipe, Recipe):
         replaced = ["The weights, the tokenizer, the problems and the reward are generated.", "W&B is off."]
         _shrink_rollouts(settings)
+        if recipe.tools or recipe.environment:
+            replaced.append(
+                "Episodes have two turns around the calculator, in place of your tools and environment."
+            )
+            _shrink_episodes(settings)
         replaced += [] if on_gpu else _engines_for_a_cpu(settings["rollout"], sizes["model_type"])
     else:
         replaced = ["The weights are generated, and the corpus is mock data.", "W&B is off."]
@@ -111,7 +116,13 @@ def _shrink_rollouts(settings: dict[str, Any]) -> None:
     rollout |= {key: min(rollout[key], 2) for key in ("engine_devices", "attention_dp", "ep")}
     rollout |= {"nodes": min(rollout["nodes"], 1), "graph_sizes": rollout["graph_sizes"][:4]}
     reward = f"{noise.__name__}:{noise.reward.__name__}"
-    settings |= {"data": {"source": "arithmetic"}, "reward": reward, "prompt": {}}
+    settings |= {
+        "data": {"source": "arithmetic"},
+        "reward": reward,
+        "prompt": {},
+        "tools": {},
+        "environment": None,
+    }
     settings["eval"] = {
         name: {"source": "arithmetic"}
         | {key: protocol[key] for key in ("temperature", "top_p", "top_k")}
@@ -121,6 +132,16 @@ def _shrink_rollouts(settings: dict[str, Any]) -> None:
     rollout |= {"prompts": 4, "samples": 4, "max_tokens": _TOKENS, "bucket_mib": 0.5}
     if algorithm["overlong"]:
         algorithm["overlong"]["tokens"] = _TOKENS // 4
+
+
+def _shrink_episodes(settings: dict[str, Any]) -> None:
+    settings |= {"tools": ["calculator"], "environment": "milepost.chain.two_turns:play"}
+    settings["prompt"] = {"template_file": str(TEMPLATES / "chatml.jinja")}
+    settings["rollout"] |= {"max_tokens": 4 * _TOKENS, "max_turn_tokens": _TOKENS // 2, "max_turns": 2}
+    sizes = settings["model"]["sizes"]
+    if sizes.get("sliding_window") == sizes["max_position_embeddings"]:
+        sizes["sliding_window"] = max(sizes["sliding_window"], 1024)
+    sizes["max_position_embeddings"] = max(sizes["max_position_embeddings"], 1024)
 
 
 def _engines_for_a_cpu(rollout: dict[str, Any], family: str) -> list[str]:
@@ -135,7 +156,15 @@ def _engines_for_a_cpu(rollout: dict[str, Any], family: str) -> list[str]:
             "routing_replay",
             "ahead",
         )
-        for key in rollout.keys() - {*kept, "fp8", "nodes", "bucket_mib"}:
+        for key in rollout.keys() - {
+            *kept,
+            "fp8",
+            "nodes",
+            "bucket_mib",
+            "max_turns",
+            "max_turn_tokens",
+            "stop",
+        }:
             del rollout[key]
         return [f"{engine} cannot serve this model on a CPU, so the local engine stands in for it."]
     plain: dict[str, Any] = {

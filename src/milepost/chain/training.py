@@ -132,8 +132,7 @@ def make_model(model: ModelFolder) -> None:
 
 
 def _for_rl(recipe: Recipe, run: Run) -> Loop:
-    from milepost.rl import loop
-    from milepost.rl.run import Start
+    from milepost.rl.run import Start, train
 
     models, hf = run.models, run.models.base.hf
     if not manifest_path(run.folder.problems).exists():
@@ -143,13 +142,12 @@ def _for_rl(recipe: Recipe, run: Run) -> Loop:
             prepare_evaluation(recipe, name, run.folder, hf)
     if not (models.engine / MANIFEST).exists():
         quantize(hf, models.engine)
-    return partial(loop.train, recipe, run.folder, Start(hf, models.engine, models.converted))
+    return partial(train, recipe, run.folder, Start(hf, models.engine, models.converted))
 
 
 def _for_pretraining(recipe: Pretraining, run: Run) -> Loop:
     from milepost.corpus.tokenize import tokenize
-    from milepost.pretrain import loop
-    from milepost.pretrain.run import Start
+    from milepost.pretrain.run import Start, train
 
     base, tokenized = run.models.base, run.corpus.path if run.corpus else None
     if run.corpus and not (run.corpus.path / MANIFEST).exists():
@@ -160,7 +158,7 @@ def _for_pretraining(recipe: Pretraining, run: Run) -> Loop:
     start = Start(
         base.hf, run.models.converted, tokenized, base.checkpoint if recipe.keep_optimizer else None
     )
-    return partial(loop.train, recipe, run.folder, start)
+    return partial(train, recipe, run.folder, start)
 
 
 def _nodes(recipe: AnyRecipe, run: RunFolder, ray: bool) -> AbstractContextManager[Nodes]:

@@ -75,9 +75,7 @@ def prepare(
     run = RunFolder(Path(recipe or "").parent)
     if model and recipe and run.record.exists() and file.resolve().is_relative_to(run.path.resolve()):
         require_as_made(model, own_template=bool(loaded.prompt.template_file))
-    reward, expect = data.reward or loaded.reward, step.pinned_source(loaded, data)
-    longest = data.max_tokens or loaded.rollout.max_tokens
-    is_new = step.prepare(data, file, loaded.prompt, reward, model, split, expect, longest)
+    is_new = step.prepare_for(loaded, data, data, file, model, split)
     if against:
         step.warn_of_overlap(str(file), against, file)
     elif is_new and name:

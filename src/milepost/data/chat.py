@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from copy import copy
 from datetime import datetime
 from functools import cached_property
 from operator import itemgetter
@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenizers import decoders, pre_tokenizers
 
-from milepost.data.problems import Problem
+from milepost.data.problems import Messages, Problem
 from milepost.data.tokenizer import load_checked
 from milepost.errors import UserError
 from milepost.grading.answers import is_thinking
@@ -34,14 +34,15 @@ class Chat:
     def __init__(self, model_dir: Path, prompt: Prompt) -> None:
         self._folder, self._options = Path(model_dir), prompt.template
         refuse_adapter(self._folder)
-        self._tokenizer = load_checked(self._folder)
+        self.tokenizer = load_checked(self._folder)
+        self.tools: list[dict[str, Any]] = []
         if prompt.template_file:
-            self._tokenizer.chat_template = Path(prompt.template_file).read_text(encoding="utf-8-sig")
-        if not self._tokenizer.chat_template:
+            self.tokenizer.chat_template = Path(prompt.template_file).read_text(encoding="utf-8-sig")
+        if not self.tokenizer.chat_template:
             raise UserError(
                 f"{model_dir} has no chat template. Set prompt.template_file to plain, chatml or a file with one."
             )
-        self._template: str = self._tokenizer.get_chat_template()
+        self._template: str = self.tokenizer.get_chat_template()
         for option in self._options:
             if option not in self._template:
                 raise UserError(
@@ -50,18 +51,34 @@ class Chat:
                 )
         self._embedded([token for token in [self._end_of_turn()] if token is not None])
 
+    def with_tools(self, tools: list[dict[str, Any]]) -> "Chat":
+        """Return a chat whose prompts show these tools to the model."""
+        (other := copy(self)).tools = tools
+        shown = other.render(_PROBE.prompt)
+        if shown == self.render(_PROBE.prompt) or not all(
+            each["function"]["name"] in shown for each in tools
+        ):
+            raise UserError(
+                f"The chat template of {self._folder} would not show the tools to the model. "
+                "Set prompt.template_file to chatml, or to another that has them."
+            )
+        return other
+
     def encode(self, problem: Problem) -> tuple[int, ...]:
-        """The prompt's tokens, up to where the model starts to write."""
-        return tuple(self._embedded(self._tokenizer.encode(self._render(problem), add_special_tokens=False)))
+        """Return the prompt's tokens, up to where the model starts to write."""
+        return tuple(self.tokens_of(self.render(problem.prompt)))
+
+    def tokens_of(self, text: str) -> list[int]:
+        return self._embedded(self.tokenizer.encode(text, add_special_tokens=False))
 
     def count(self, problem: Problem, limit: int) -> int:
         """Return the prompt's length. A huge one is counted in pieces, and only until it is far over `limit`."""
-        text, seen = self._render(problem), 0
+        text, seen = self.render(problem.prompt), 0
         for start in range(0, len(text), _PIECE) if len(text) > _PIECE else ():
-            seen += len(self._tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False))
+            seen += len(self.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False))
             if seen > 2 * limit + 1000:
                 return seen
-        return len(self._embedded(self._tokenizer.encode(text, add_special_tokens=False)))
+        return len(self.tokens_of(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A response's text, without special tokens other than those that mark thinking."""
@@ -70,11 +87,11 @@ class Chat:
                 return b"".join(itemgetter(*tokens)(self._pieces)).decode(errors="replace")
         hidden = self._hidden
         kept = [token for token in tokens if token not in hidden]
-        return self._tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
-        stops = {self._tokenizer.eos_token_id}
+        stops = {self.tokenizer.eos_token_id}
         listed = (self._config("generation_config.json") or self._config("config.json")).get("eos_token_id")
         stops.update(listed if isinstance(listed, list) else [listed])
         return tuple(sorted(token for token in {*stops, self._end_of_turn()} if token is not None))
@@ -82,12 +99,12 @@ class Chat:
     @cached_property
     def opens_thinking(self) -> bool:
         """Whether the template leaves <think> open, so that a response starts inside it."""
-        return is_thinking(self._render(_PROBE).rpartition(_PROBE.text)[2], opened_thinking=False)
+        return is_thinking(self.render(_PROBE.prompt).rpartition(_PROBE.text)[2], opened_thinking=False)
 
     @cached_property
     def can_think(self) -> bool:
         """Whether the template or the vocabulary knows </think>."""
-        return "</think>" in self._template or "</think>" in self._tokenizer.get_vocab()
+        return "</think>" in self._template or "</think>" in self.tokenizer.get_vocab()
 
     @cached_property
     def context(self) -> int | None:
@@ -96,14 +113,14 @@ class Chat:
 
     @cached_property
     def _hidden(self) -> frozenset[int]:
-        added = self._tokenizer.added_tokens_decoder.items()
+        added = self.tokenizer.added_tokens_decoder.items()
         special = {token for token, entry in added if entry.special and entry.content not in _MARKERS}
         return frozenset(special.union(self.stop_tokens))
 
     @cached_property
     def _pieces(self) -> list[bytes] | None:
         """Each token's bytes, for a byte-level tokenizer. Joining them is several times as fast as its decoder."""
-        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
         if backend is None or not isinstance(backend.decoder, decoders.ByteLevel):
             return None
         values = {symbol: byte for byte, symbol in enumerate(byte_symbols())}
@@ -125,28 +142,21 @@ class Chat:
         """Refuse a token that the model has no row for. Some tokenizers have such, and it matters only in use."""
         if self._vocab and (token := max(tokens, default=0)) >= self._vocab:
             raise UserError(
-                f"A prompt or the chat template has {self._tokenizer.convert_ids_to_tokens(token)}, which is token "
+                f"A prompt or the chat template has {self.tokenizer.convert_ids_to_tokens(token)}, which is token "
                 f"{token:,}, and the embedding in {self._folder} has {self._vocab:,} rows (vocab_size)."
             )
         return tokens
 
     def _end_of_turn(self) -> int | None:
         """Return the token with which the template ends an answer. A base model's config often omits it."""
-        turns = [
-            *_PROBE.prompt,
-            {"role": "assistant", "content": "Five"},
-            {"role": "user", "content": "Thanks"},
-        ]
+        answered = [*_PROBE.prompt, {"role": "assistant", "content": "Five"}]
         try:
-            after = (
-                self._render(replace(_PROBE, prompt=turns))
-                .partition("Five")[2]
-                .partition("Thanks")[0]
-                .strip()
-            )
+            after = self.render(answered, generation=False).partition("Five")[2].strip()
+            # GLM ends it with the next turn's header.
+            after = after or self.render([*answered, *_PROBE.prompt]).partition("Five")[2].strip()
         except UserError:  # It is a template for one turn.
             return None
-        added = self._tokenizer.get_added_vocab()
+        added = self.tokenizer.get_added_vocab()
         if ends := [text for text in added if text.strip() and after.startswith(text)]:
             return added[max(ends, key=len)]
         if marker := re.match(r"<\|\w+\|>", after):
@@ -156,13 +166,14 @@ class Chat:
             )
         return None
 
-    def _render(self, problem: Problem) -> str:
+    def render(self, messages: Messages, generation: bool = True) -> str:
         from jinja2 import TemplateError
 
         try:
-            return self._tokenizer.apply_chat_template(
-                problem.prompt,
-                add_generation_prompt=True,
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=self.tools or None,
+                add_generation_prompt=generation,
                 tokenize=False,
                 strftime_now=TODAY.strftime,
                 **self._options,

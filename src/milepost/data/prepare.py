@@ -1,5 +1,6 @@
 """The step that turns a source into a prepared file, and says what it found."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from milepost.console import say, warn
@@ -7,44 +8,38 @@ from milepost.data.chat import Chat, hash_tokenizer
 from milepost.data.cleaning import clean
 from milepost.data.findings import Findings, describe
 from milepost.data.overlap import find_overlap
-from milepost.data.problems import dump_problems, read_problems
+from milepost.data.problems import Problem, dump_problems, read_problems
 from milepost.data.sources import identify, read_source
+from milepost.data.template import Template
 from milepost.errors import UserError, changed_since_named
-from milepost.recipe import Data, Prompt, Recipe, eval_key
+from milepost.recipe import Data, EvalSet, Prompt, Recipe, eval_key
 from milepost.recipe.problems import REWARDS
 from milepost.store import Manifest, RunFolder, hash_file, manifest_path, write_atomically
 from milepost.store.contents import Unchanged, hash_contents
+from milepost.tools.schemas import schemas_of
 
 
 def prepare_training(recipe: Recipe, run: RunFolder, model_dir: Path) -> None:
-    expect = pinned_source(recipe, recipe.data)
-    if prepare(
-        recipe.data,
-        run.problems,
-        recipe.prompt,
-        recipe.reward,
-        model_dir,
-        expect=expect,
-        max_tokens=recipe.rollout.max_tokens,
-    ):
+    if prepare_for(recipe, None, recipe.data, run.problems, model_dir, "train"):
         for name in recipe.eval:
             warn_of_overlap(name, run.problems, run.eval_problems(eval_key(recipe, name)))
 
 
 def prepare_evaluation(recipe: Recipe, name: str, run: RunFolder, model_dir: Path) -> None:
     protocol, path = recipe.eval[name], run.eval_problems(eval_key(recipe, name))
-    reward, expect = protocol.reward or recipe.reward, pinned_source(recipe, protocol)
-    if prepare(
-        protocol,
-        path,
-        recipe.prompt,
-        reward,
-        model_dir,
-        "test",
-        expect,
-        protocol.max_tokens or recipe.rollout.max_tokens,
-    ):
+    if prepare_for(recipe, protocol, protocol, path, model_dir, "test"):
         warn_of_overlap(name, run.problems, path)
+
+
+def prepare_for(
+    recipe: Recipe, protocol: EvalSet | None, data: Data, path: Path, model_dir: Path | None, usual_split: str
+) -> bool:
+    """Prepare problems for a recipe's training or, with `protocol`, for an evaluation."""
+    reward, longest = (protocol and protocol.reward) or recipe.reward, protocol and protocol.max_tokens
+    return prepare(
+        data, path, recipe.prompt, reward, model_dir, usual_split, pinned_source(recipe, data),
+        longest or recipe.rollout.max_tokens, recipe.tools_of(protocol), bool(recipe.environment_of(protocol)),
+    )  # fmt: skip
 
 
 def pinned_source(recipe: Recipe, data: Data) -> str | None:
@@ -61,10 +56,13 @@ def prepare(
     usual_split: str = "train",
     expect: str | None = None,
     max_tokens: int = 0,
+    tools: Mapping[str, str] | None = None,
+    playing: bool = False,
 ) -> bool:
     """Write the problems of `data` to `path`. False if they were there already, from the same inputs.
 
-    `expect` is the hash that a local source must have, and `max_tokens` the longest response.
+    `expect` is the hash that a local source must have, and `max_tokens` the longest response. `tools` count in a
+    prompt's length, and `playing` says that there is an environment.
     """
     if path.exists() and Path(data.source).is_file() and path.samefile(data.source):
         raise UserError(f"{path} is the source. Write the prepared problems to another file.")
@@ -86,10 +84,16 @@ def prepare(
     if _is_finished(path, manifest):
         return False
     chat, findings = Chat(model_dir, prompt) if model_dir else None, Findings()
+    if chat and tools:
+        Template(chat := chat.with_tools(schemas_of(tools))).check()
     problems = clean(read_source(data, usual_split), data, prompt, reward, chat, findings, max_tokens)
     reading.check()
     if not problems:
         raise UserError(" ".join([f"{data.source} has no usable problem.", *describe(findings.kinds)]))
+    if not (tools or playing) and any(map(_expects_tools, problems)):
+        warn(
+            f"{data.source} has verl's settings for tools, and the recipe has none. Name them under `tools`."
+        )
     manifest_path(path).unlink(missing_ok=True)
     write_atomically(path, dump_problems(problems))
     manifest.outputs = {path.name: hash_file(path)}
@@ -120,3 +124,8 @@ def _is_finished(path: Path, wanted: Manifest) -> bool:
     found = Manifest.read(manifest_path(path))
     same_inputs = (found.settings, found.inputs) == (wanted.settings, wanted.inputs)
     return same_inputs and found.outputs == {path.name: hash_file(path)}
+
+
+def _expects_tools(problem: Problem) -> bool:
+    extra = problem.row.get("extra_info")
+    return isinstance(extra, dict) and bool(extra.get("need_tools_kwargs") or extra.get("tools_kwargs"))

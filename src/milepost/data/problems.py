@@ -22,6 +22,10 @@ class Problem:
     """The source's other columns, for a user's reward."""
 
     @property
+    def messages(self) -> Messages:
+        return self.prompt
+
+    @property
     def text(self) -> str:
         """What the user asks last."""
         return next(message["content"] for message in reversed(self.prompt) if message["role"] == "user")

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from milepost.console import warn
 from milepost.data import Chat, Problem, read_problems
-from milepost.data.prepare import pinned_source, prepare
+from milepost.data.prepare import prepare_for
 from milepost.errors import UserError
 from milepost.evaluation.results import ORIGIN, Evaluation
 from milepost.evaluation.sampling import evaluate
 from milepost.recipe import EvalSet, Recipe
-from milepost.rollout.engine import Completion, Engine, Request, Sampling
+from milepost.rollout.engine import Engine
 from milepost.store import Manifest, hash_file, manifest_path
 from milepost.store.contents import Unchanged, hash_contents
 
@@ -30,31 +29,16 @@ def evaluate_model(
             from milepost.rollout.start import start_engine
 
             with start_engine(recipe, hf_dir.resolve(), folder / "logs") as engine:
-                yield _Checked(engine, reading)
+                yield engine
 
         chat = Chat(hf_dir, recipe.prompt)
         if prepared is None:
             prepared = folder / "prepared" / "problems.jsonl"
-            reward, expect = protocol.reward or recipe.reward, pinned_source(recipe, protocol)
-            prepare(protocol, prepared, recipe.prompt, reward, hf_dir, "test", expect)
+            prepare_for(recipe, protocol, protocol, prepared, hf_dir, "test")
         problems = read_problems(prepared)
         recipe, protocol = _as_prepared(recipe, protocol, prepared)
         _warn_of_context(chat, problems, protocol.max_tokens or recipe.rollout.max_tokens)
-        return evaluate(start, chat, problems, protocol, recipe, folder, hash_contents(hf_dir))
-
-
-@dataclass
-class _Checked:
-    """An engine loads in the background, so only its first response shows that it has read the weights."""
-
-    engine: Engine
-    reading: Unchanged
-
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
-        for count, response in enumerate(self.engine.generate(requests, sampling)):
-            if not count:
-                self.reading.check()
-            yield response
+        return evaluate(start, chat, problems, protocol, recipe, folder, hash_contents(hf_dir), reading.check)
 
 
 def is_prepared(path: Path) -> bool:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from milepost.errors import UserError
 from milepost.grading import Verdict
@@ -22,6 +23,10 @@ class Response:
     """A sample is written as soon as it exists, and gets its grade when the evaluation ends."""
     reward: float = 0.0
     final_answer: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    """With tools or an environment, all that followed the prompt."""
+    settled: bool = False
+    """Whether the episode itself gave the grade."""
 
     @property
     def key(self) -> tuple[str, int]:
@@ -33,7 +38,10 @@ class Response:
 
 
 def dump_responses(responses: Iterable[Response]) -> str:
-    return "".join(json.dumps(vars(response)) + "\n" for response in responses)
+    rows = (
+        {k: v for k, v in vars(each).items() if v or k not in ("messages", "settled")} for each in responses
+    )
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
 
 
 def read_responses(path: Path) -> list[Response]:

@@ -13,15 +13,16 @@ from milepost.console import duration, say, warn
 from milepost.data import Chat, Problem
 from milepost.data.layouts import marked_answer
 from milepost.data.problems import dump_problems
-from milepost.errors import MilepostError, UserError
+from milepost.environments.player import Player
+from milepost.errors import UserError
 from milepost.evaluation.intervals import Score
 from milepost.evaluation.responses import Response, dump_responses, read_responses
 from milepost.evaluation.results import ORIGIN, PROBLEMS, RESPONSES, STARTED, Evaluation
 from milepost.grading import Grade, Grader, Verdict
 from milepost.recipe import EvalSet, Recipe
 from milepost.recipe.functions import copy_function, find_copy, hash_function
-from milepost.recipe.problems import REWARDS
-from milepost.rollout.engine import Engine, Request, Sampling, sample_seed
+from milepost.recipe.problems import REWARDS, TOOLS
+from milepost.rollout.engine import Engine, sample_seed
 from milepost.rollout.flags import further_options
 from milepost.store import MANIFEST, Manifest, hash_json, locked, write_atomically
 
@@ -52,9 +53,15 @@ def evaluate(
     recipe: Recipe,
     folder: Path,
     model: str | None = None,
+    loaded: Callable[[], None] = lambda: None,
 ) -> Evaluation:
-    """`start` is called only if a sample is missing. `model` is a hash of the weights, if known."""
-    prompts = {problem.id: chat.encode(problem) for problem in problems}
+    """Play and grade whatever `folder` lacks. `start` is called only if that is anything.
+
+    `model` is a hash of the weights, if known. An engine loads in the background, so `loaded` is called at its first
+    response.
+    """
+    player = Player(recipe, chat, None, protocol)
+    prompts = {problem.id: player.chat.encode(problem) for problem in problems}
     if not problems or len(prompts) < len(problems):
         raise UserError("The problems to evaluate must be at least one, each with an id of its own.")
     started = Manifest(
@@ -68,11 +75,12 @@ def evaluate(
     with locked(folder), ExitStack() as stack:
         kept = _resume(folder, started, keys)
         grader = stack.enter_context(Grader(copy := _own_copy(reward, folder)))
+        player.rules = replace(player.rules, grader=grader if player.spec else None)
         write_atomically(folder / PROBLEMS, dump_problems(problems))
         grading = {old.key: _submit(grader, old, by_id) for old in kept}
         if missing := [key for key in keys if key not in grading]:
             with start() as engine, (folder / RESPONSES).open("a") as file:
-                for new in _sample(engine, chat, prompts, by_id, missing, started.settings):
+                for new in _play(player, engine, by_id, missing, recipe.seed, loaded):
                     file.write(dump_responses([new]))
                     file.flush()
                     grading[new.key] = _submit(grader, new, by_id)
@@ -84,6 +92,8 @@ def evaluate(
 def regrade(folder: Path, reward: str | None = None) -> Evaluation:
     """Grade the kept responses again, by default with the same reward. Nothing is sampled."""
     old = Evaluation.read(folder)
+    if "environment" in old.manifest.settings:
+        raise UserError(f"An environment scored the episodes in {folder} as it played them. Evaluate again.")
     spec = reward or old.manifest.settings["reward"]
     # The user's file may have gone, and a run's copy moves with the run.
     is_gone = not reward and ".py:" in spec and not Path(spec.rpartition(":")[0]).exists()
@@ -136,7 +146,21 @@ def _sampling_settings(protocol: EvalSet, recipe: Recipe) -> dict[str, Any]:
         "precision": recipe.train.precision,
         **numerical_options(options),
         "seed": recipe.seed,
+        **_episode_settings(protocol, recipe),
     }
+
+
+def _episode_settings(protocol: EvalSet, recipe: Recipe) -> dict[str, Any]:
+    """Return only what is set, so that an evaluation of single turns keeps the settings that it was stored with."""
+    limits = {"max_turns", "max_turn_tokens", "stop", "tool_seconds", "tool_characters"}
+    settings = recipe.rollout.model_dump(include=limits, exclude_defaults=True)
+    if tools := recipe.tools_of(protocol):
+        settings["tools"] = {
+            name: spec if spec in TOOLS else hash_function(spec) for name, spec in tools.items()
+        }
+    if environment := recipe.environment_of(protocol):
+        settings["environment"] = hash_function(environment)
+    return settings
 
 
 def _resume(folder: Path, started: Manifest, keys: list[tuple[str, int]]) -> list[Response]:
@@ -161,42 +185,41 @@ def _resume(folder: Path, started: Manifest, keys: list[tuple[str, int]]) -> lis
     return kept
 
 
-def _sample(
+def _play(
+    player: Player,
     engine: Engine,
-    chat: Chat,
-    prompts: Mapping[str, tuple[int, ...]],
     problems: Mapping[str, Problem],
     keys: list[tuple[str, int]],
-    settings: dict[str, Any],
+    seed: int,
+    loaded: Callable[[], None],
 ) -> Iterator[Response]:
-    requests = [Request(prompts[key[0]], sample_seed(settings["seed"], "eval", *key)) for key in keys]
-    limits = {name: settings[name] for name in ("max_tokens", "temperature", "top_p", "top_k")}
-    waiting, began = set(range(len(keys))), monotonic()
-    told = began
-    for index, completion in engine.generate(
-        requests, Sampling(stop_tokens=chat.stop_tokens, context=getattr(chat, "context", None), **limits)
-    ):
-        if index not in waiting:
-            raise MilepostError(f"The engine returned sample {index} twice, or unasked.")
-        waiting.remove(index)
-        problem, sample = keys[index]
-        text, label = chat.decode(completion.tokens), problems[problem].label
-        yield Response(
-            problem, sample, text, label, len(completion.tokens), bool(completion.cut), chat.opens_thinking
+    draws = [(problems[key[0]], sample_seed(seed, "eval", *key)) for key in keys]
+    told = began = monotonic()
+    for count, (index, episode) in enumerate(player.play(engine, draws), 1):
+        if count == 1:
+            loaded()
+        thinking = player.chat.opens_thinking
+        response = Response(
+            *keys[index], episode.text, episode.label, episode.sampled, episode.truncated, thinking
         )
+        if player.rules.toolbox.tools or player.spec:
+            response = replace(response, messages=episode.messages[len(draws[index][0].prompt) :])
+        # A reward cannot judge an environment's episode again, nor one that ended before its answer.
+        if player.spec or episode.unanswered:
+            response = replace(response, verdict=episode.verdict, reward=episode.reward, settled=True)
+        yield response
         if monotonic() - told > PROGRESS_SECONDS:
             told = monotonic()
-            say(f"Sampled {len(keys) - len(waiting):,} of {len(keys):,} in {duration(told - began)}.")
-    if waiting:
-        raise MilepostError(
-            f"The engine returned {len(keys) - len(waiting):,} of {len(keys):,} samples. "
-            "There is no score. Run the evaluation again to sample the rest."
-        )
+            say(f"Sampled {count:,} of {len(keys):,} in {duration(told - began)}.")
 
 
 def _submit(
     grader: Grader, sample: Response, problems: Mapping[str, Problem]
 ) -> tuple[Response, Future[Grade]]:
+    if sample.settled and sample.verdict:
+        done: Future[Grade] = Future()
+        done.set_result(Grade(sample.reward, sample.verdict))
+        return sample, done
     problem = problems[sample.problem]
     future = grader.submit(
         sample.response, problem.label, problem.row, cut=sample.cut, opened_thinking=sample.opened_thinking

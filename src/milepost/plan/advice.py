@@ -6,6 +6,7 @@ from pathlib import Path
 
 from milepost.recipe import AnyRecipe, Recipe, load_function, run_record
 from milepost.store import MANIFEST, Manifest, RunFolder
+from milepost.tools.schemas import load_tools
 
 
 def setting_problems(recipe: AnyRecipe) -> Iterator[str]:
@@ -64,16 +65,41 @@ def _branch_problems(recipe: AnyRecipe, checkpoint: Path) -> Iterator[str]:
 def function_problems(recipe: Recipe) -> Iterator[str]:
     """This imports the user's code, so it waits until the model is here, like the other slower checks."""
     calls = {"advantage": "rewards", "policy_loss": "logprobs, old, advantage", "group_filter": "samples"}
-    for key, arguments in calls.items():
-        if spec := getattr(recipe.algorithm, key):
-            signature = inspect.signature(load_function(spec))
-            try:
-                signature.bind(*arguments.split())
-            except TypeError:
-                yield f"algorithm.{key} must take {arguments}, and {spec} takes {signature}."
+    wanted = [
+        (f"algorithm.{key}", getattr(recipe.algorithm, key), arguments) for key, arguments in calls.items()
+    ]
+    protocols = (None, *recipe.eval.values())
+    wanted += [
+        ("environment", spec, "problem, chat")
+        for spec in dict.fromkeys(map(recipe.environment_of, protocols))
+    ]
+    for key, spec, arguments in (each for each in wanted if each[1]):
+        signature = inspect.signature(function := load_function(spec))
+        try:
+            signature.bind(*arguments.split())
+        except TypeError:
+            yield f"{key} must take {arguments}, and {spec} takes {signature}."
+        if key == "environment" and not inspect.iscoroutinefunction(function):
+            yield f"The environment {spec} must be an `async def`."
+    for protocol in protocols:
+        load_tools(recipe.tools_of(protocol))
 
 
 def template_problems(recipe: Recipe, folder: Path) -> Iterator[str]:
+    own = recipe.prompt.template_file
+    templates = (
+        [Path(own)]
+        if own
+        else [
+            *folder.glob("tokenizer_config.json"),
+            *folder.rglob("*.jinja"),
+            *folder.glob("chat_template.json"),
+        ]
+    )
+    if any(map(recipe.tools_of, (None, *recipe.eval.values()))) and not any(
+        b"tools" in each.read_bytes() for each in templates
+    ):
+        yield "The chat template would not show the tools to the model; set prompt.template_file (chatml works)."
     rewards = {"reward": recipe.reward} | {f"eval.{name}.reward": s.reward for name, s in recipe.eval.items()}
     for key in (key for key, reward in rewards.items() if reward == "deepscaler"):
         files = [file for pattern in ("tokenizer*.json", "chat_template*") for file in folder.glob(pattern)]
@@ -106,5 +132,7 @@ def _rl_suggestions(recipe: Recipe) -> Iterator[str]:
         yield "With one update a rollout the ratio is 1: no clip acts, and GSPO's gradient is GRPO's."
     if rollout.deepep and train.precision != "bf16":
         yield "DeepEP and its kernels take only bf16. Set train.precision to that, or remove rollout.deepep."
+    if recipe.tools and rollout.max_turns == 1:
+        yield "With rollout.max_turns at 1 the model never sees what a tool returns."
     if rollout.top_p < 1 or rollout.top_k:
         yield "Sampling is truncated by top_p or top_k, and the gradient is that of the whole distribution."

@@ -1,14 +1,20 @@
-"""What the pretraining loop works with: the trainer, the batches and the checkpoints."""
+"""The pretraining job: batches from a corpus, and the loss on its held-out splits."""
 
 import math
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
 from milepost.console import warn
-from milepost.errors import GuardError, MilepostError, UserError
+from milepost.errors import GuardError
+from milepost.loop.journal import Journal
+from milepost.loop.loop import Job, run_job
+from milepost.loop.saves import Saves
+from milepost.loop.watch import Watch
 from milepost.pretrain.batches import Batches
 from milepost.pretrain.loss import CrossEntropy
 from milepost.recipe import Pretraining
@@ -16,8 +22,6 @@ from milepost.store import RunFolder
 from milepost.store.contents import Unchanged
 from milepost.trainer.batch import Example
 from milepost.trainer.group import TrainerGroup
-from milepost.trainer.saves import Saves
-from milepost.trainer.watch import Watch
 from milepost.weights.provenance import require_as_made
 
 
@@ -34,7 +38,7 @@ class Start:
     """The checkpoint whose Adam state fine-tuning keeps."""
 
 
-class Run:
+class Run(Job[list[Example]]):
     def __init__(
         self, recipe: Pretraining, folder: RunFolder, start: Start, nodes: Nodes, stack: ExitStack
     ) -> None:
@@ -54,11 +58,21 @@ class Run:
         self.step, self.history = (saved.step, saved.history()) if saved else (0, [])
         self.watch = Watch(self.trainer, recipe, folder, start.hf)
 
-    def keep_written(self, kind: type[BaseException] | None, *_: object) -> None:
-        """On the way out, finish a save in the background. Only after these faults are the ranks known to be idle."""
-        if kind in (GuardError, UserError):
-            with suppress(MilepostError):
-                self.saves.commit(wait=True)
+    def batch(self, step: int, journal: Journal) -> list[Example]:
+        journal.history[-1]["validation_batches"] = self.recipe.validation.batches
+        if step == 1 and self.recipe.validation.batches:
+            with journal.phase("baseline"):
+                journal.history[-1]["starting_validation_loss"] = self.measure("validation")
+        with journal.phase("data"):
+            return self.batches.get("train", step - 1)
+
+    def check(self, step: int, journal: Journal) -> None:
+        for split in self.splits_due(step):
+            self.saves.commit(wait=True)
+            with journal.phase(split):
+                journal.history[-1][f"{split}_loss"] = self.measure(split)
+        check_finite(journal.history[-1])
+        self.batches.reading.check()
 
     def learn(self, batch: list[Example]) -> dict[str, float]:
         if not (loss := CrossEntropy.over(batch)).total:
@@ -93,3 +107,9 @@ def check_finite(metrics: dict[str, float]) -> None:
             f"Step {metrics['step']} has loss {', '.join(map(str, losses))} and gradient norm "
             f"{metrics['grad_norm']}. Its weights were not saved. Lower train.lr, or raise train.warmup."
         )
+
+
+def train(
+    recipe: Pretraining, folder: RunFolder, start: Start, nodes: Nodes, must_stop: Callable[[], bool] = bool
+) -> int:
+    return run_job(partial(Run, recipe, folder, start, nodes), recipe, folder, nodes, must_stop)

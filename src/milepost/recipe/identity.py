@@ -52,7 +52,9 @@ def eval_key(recipe: Recipe, name: str) -> str:
     protocol = _differences(recipe.eval[name])
     for reference in references(recipe):
         if reference.keys[:2] == ("eval", name):
-            protocol[reference.keys[-1]] = fingerprint(recipe, reference)
+            reduce(getitem, reference.keys[2:-1], protocol)[reference.keys[-1]] = fingerprint(
+                recipe, reference
+            )
     return f"{name}-{hash_json(protocol)[:8]}"
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from milepost.recipe.section import AnyCase, Count, NonNegative, Section, Share
+from milepost.recipe.section import AnyCase, Count, Function, NonNegative, Section, Share
 from milepost.store import hash_file
 
 GENERATED = ("arithmetic",)
@@ -20,7 +20,24 @@ SHORT_NAMES = {
 }
 
 REWARDS = ("math", "last_number", "deepscaler", "gsm8k")
+TOOLS = {"calculator": "milepost.tools.calculator:calculator"}
 
+
+def _by_name(tools: Any) -> Any:
+    """Turn a list of tools into a mapping, in which each goes by its function's name."""
+    listed = [tools] if isinstance(tools, str) else tools
+    if not (isinstance(listed, list) and all(isinstance(spec, str) for spec in listed)):
+        return tools
+    named = {spec.rpartition(":")[2] if ":" in spec else spec.lower(): spec for spec in listed}
+    if len(named) < len(listed):
+        raise ValueError("should have each name once, or be a mapping from names to functions")
+    return named
+
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]*$")]
+Tools = Annotated[
+    dict[ToolName, str], BeforeValidator(_by_name, json_schema_input_type=list[str] | dict[str, str])
+]
 TooLong = Annotated[Literal["drop", "error"], AnyCase]
 
 
@@ -58,6 +75,10 @@ class EvalSet(Data):
     """Sample among this many likeliest tokens."""
     reward: str | None = None
     """How responses are graded. By default the recipe's reward."""
+    tools: Tools | None = None
+    """By default the recipe's tools. `[]` takes them away."""
+    environment: Function | Literal[False] | None = None
+    """By default the recipe's environment. `false` takes it away."""
 
 
 class Prompt(Section):

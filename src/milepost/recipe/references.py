@@ -1,7 +1,7 @@
 """The settings that point outside the recipe: at a hub repository, a local path or a user's function."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
@@ -13,7 +13,7 @@ from milepost.recipe.blends import find_set
 from milepost.recipe.document import Keys
 from milepost.recipe.functions import function_file, module_path
 from milepost.recipe.pretraining import BYTES, MOCK, Pretraining
-from milepost.recipe.problems import GENERATED, REWARDS, SHORT_NAMES
+from milepost.recipe.problems import GENERATED, REWARDS, SHORT_NAMES, TOOLS
 from milepost.recipe.schema import Pin, Recipe, Training
 from milepost.store import MANIFEST
 
@@ -21,6 +21,7 @@ GENERATED_MODEL = "generated"
 """As `model.source`: random weights of `model.sizes`, with a byte tokenizer."""
 RESULT_OF = "recipe:"
 """Before a recipe's name, as `model.source`. Its pinned revision is that run's ID and step."""
+TEMPLATES = Path(__file__).parent / "templates"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _DATA_FILE = re.compile(r".*\.(jsonl?|parquet|arrow|csv|tsv|txt|gz)", re.IGNORECASE)
@@ -96,18 +97,26 @@ def references(recipe: Training) -> Iterator[Reference]:
 
 def _problems_and_functions(recipe: Recipe) -> Iterator[Reference]:
     sources: dict[Keys, str] = {("data", "source"): recipe.data.source}
-    functions: dict[Keys, str | None] = {("reward",): recipe.reward}
+    functions: dict[Keys, str | None] = {("reward",): recipe.reward, ("environment",): recipe.environment}
+    functions |= {("tools", name): spec for name, spec in recipe.tools.items()}
     for name in ("advantage", "policy_loss", "group_filter"):
         functions["algorithm", name] = getattr(recipe.algorithm, name)
     for name, protocol in recipe.eval.items():
         sources["eval", name, "source"] = protocol.source
         functions["eval", name, "reward"] = protocol.reward
+        functions["eval", name, "environment"] = protocol.environment or None
+        functions |= {("eval", name, "tools", tool): spec for tool, spec in (protocol.tools or {}).items()}
     yield from (
         Reference(keys, "dataset", value) for keys, value in sources.items() if value not in GENERATED
     )
     for keys, function in functions.items():
-        if function is not None and function not in REWARDS:
+        if function is not None and function not in _built_in(keys):
             yield Reference(keys, "function", function)
+
+
+def _built_in(keys: Keys) -> Collection[str]:
+    is_tool = keys[-2:-1] == ("tools",) and len(keys) != 3
+    return TOOLS if is_tool else () if keys[-1] == "environment" else REWARDS
 
 
 def setting(recipe: Training, keys: Keys) -> Any:
@@ -148,6 +157,10 @@ def anchored(reference: Reference, home: Path) -> str:
 def resolve_references[R: Training](recipe: R, homes: dict[Keys, Path]) -> R:
     """Make every local path absolute. `homes` has the folder of the file in which each key was set."""
     changes: dict[Keys, str] = {}
+    # A tool in a list has no key of its own in the file.
+    homes = {
+        each.keys: homes.get(each.keys[:-1], Path()) for each in references(recipe) if "tools" in each.keys
+    } | homes
     resolvers = {"function": _resolve_function, "corpus": _resolve_corpus, "tokenizer": _resolve_tokenizer}
     pinned = {each: digest for each in references(recipe) if (digest := pinned_hash(recipe, each))}
     moved = {each: anchored(each, homes.get(each.keys, Path()).resolve()) for each in pinned}
@@ -175,7 +188,7 @@ def _resolve_source(reference: Reference, home: Path) -> str:
         return str(path)
     if reference.kind == "template":
         if reference.value.lower() in ("plain", "chatml"):
-            return str(Path(__file__).parent / "templates" / f"{reference.value.lower()}.jinja")
+            return str(TEMPLATES / f"{reference.value.lower()}.jinja")
         raise UserError(
             f"prompt.template_file: there is no file {reference.value}. Give one, plain or chatml."
         )
@@ -217,11 +230,11 @@ def _resolve_tokenizer(reference: Reference, home: Path) -> str:
 
 def _resolve_function(reference: Reference, home: Path) -> str:
     module, colon, name = reference.value.rpartition(":")
-    if reference.value.lower() in REWARDS:
+    if reference.value.lower() in (built_in := _built_in(reference.keys)):
         return reference.value.lower()
     if not colon or not module:
         raise UserError(
-            f"{reference.setting} is {reference.value!r}, but should be {', '.join(REWARDS)}, "
+            f"{reference.setting} is {reference.value!r}, but should be {', '.join(built_in)}, "
             "or your own function as module:function."
         )
     if path := _locate(module_path(module), reference, home):

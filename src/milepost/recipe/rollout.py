@@ -20,7 +20,17 @@ class Rollout(Section):
     samples: Annotated[int, Field(ge=2)] = 8
     """Responses a prompt. They are compared with each other, so one is not enough."""
     max_tokens: Count = 1024
-    """The longest response."""
+    """The longest response. Over several turns it is all that follows the prompt, tools' results included."""
+    max_turns: Count = 8
+    """The most replies in an episode with tools or an environment."""
+    max_turn_tokens: Count | None = None
+    """The longest single reply."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end a reply, and are part of it."""
+    tool_seconds: Positive = 30
+    """How long one call of a tool may take."""
+    tool_characters: Count = 4000
+    """How much of a tool's result the model is shown."""
     temperature: Positive = 1.0
     """Logits are divided by it, in the engine and in the trainer."""
     top_p: Share = 1.0

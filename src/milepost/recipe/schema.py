@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from milepost.recipe.problems import Data, EvalSet, Prompt
+from milepost.recipe.problems import Data, EvalSet, Prompt, Tools
 from milepost.recipe.rollout import Rollout as Rollout
 from milepost.recipe.section import (
     AnyCase,
@@ -265,7 +265,22 @@ class Recipe(Training):
     prompt: Prompt = Prompt()
     reward: str = "math"
     """`math`, `last_number`, `deepscaler`, `gsm8k`, or your own function."""
+    tools: Tools = {}
+    """What the model may call: `calculator`, or typed functions of your own."""
+    environment: Function | None = None
+    """Your own `async def play(problem, chat)`, which plays an episode and returns its reward."""
     algorithm: Algorithm = Algorithm()
     rollout: Rollout = Rollout()
     eval: Annotated[dict[Name, EvalSet], Operational] = {}
     guards: Annotated[Guards, Operational] = Guards()
+
+    def tools_of(self, protocol: EvalSet | None) -> dict[str, str]:
+        """Return an evaluation set's tools or, for None, those of training."""
+        return self.tools if protocol is None or protocol.tools is None else protocol.tools
+
+    def environment_of(self, protocol: EvalSet | None) -> str | None:
+        return (
+            self.environment
+            if protocol is None or protocol.environment is None
+            else protocol.environment or None
+        )

@@ -8,11 +8,12 @@ from statistics import fmean
 
 import numpy as np
 
+from milepost.environments import Episode
 from milepost.errors import UserError
 from milepost.recipe import Recipe, load_function
 from milepost.rl import histogram, objective
 from milepost.rl.loss import PolicyLoss
-from milepost.rl.samples import Rollout, Sample
+from milepost.rl.samples import Rollout
 from milepost.trainer.batch import Example
 from milepost.trainer.group import TrainerGroup
 
@@ -50,29 +51,28 @@ class Learner:
             "logprob_gap_p99": histogram.quantile(sums, "gaps", 0.99),
         }
 
-    def _probe(self, group: list[Sample]) -> dict[str, float]:
+    def _probe(self, group: list[Episode]) -> dict[str, float]:
         """When no sample has a gradient none runs, yet the gap must be measured. One group is enough."""
         [examples] = self._with_reference([self._examples(group)])
         return self.trainer.measure(examples, self._loss(examples)) | {"loss": 0.0}
 
-    def _examples(self, group: list[Sample]) -> list[Example]:
+    def _examples(self, group: list[Episode]) -> list[Example]:
         return [
             Example(
-                tokens=np.frombuffer(
-                    array("i", sample.prompt) + array("i", sample.completion.tokens), np.int32
-                ),
-                start=len(sample.prompt),
-                extras={"advantage": advantage, "rollout": sample.completion.logprobs},
-                routes=sample.completion.routes,
+                tokens=np.frombuffer(array("i", episode.prompt) + array("i", episode.response), np.int32),
+                start=len(episode.prompt),
+                extras={"advantage": advantage, "rollout": episode.logprobs},
+                routes=episode.routes,
+                mask=episode.mask,
             )
-            for sample, advantage in zip(group, self._advantages(group), strict=True)
+            for episode, advantage in zip(group, self._advantages(group), strict=True)
         ]
 
-    def _advantages(self, group: list[Sample]) -> list[float]:
-        rewards = np.array([sample.reward for sample in group], dtype=np.float64)
+    def _advantages(self, group: list[Episode]) -> list[float]:
+        rewards = np.array([episode.reward for episode in group], dtype=np.float64)
         if overlong := self.algorithm.overlong:
             shape = (self.recipe.rollout.max_tokens, overlong.tokens, overlong.penalty)
-            rewards -= [objective.overlong_penalty(len(s.completion.tokens), *shape) for s in group]
+            rewards -= [objective.overlong_penalty(len(episode.response), *shape) for episode in group]
         if self.own_advantage is None:
             return objective.advantages(rewards, divide_by_std=self.algorithm.divide_by_std).tolist()
         values = np.asarray(self.own_advantage(rewards.copy()), dtype=np.float64)

@@ -1,9 +1,11 @@
-"""The parts of one RL run, started in the right order and connected, for the loop to call."""
+"""The RL job: sample episodes, learn from them, and sync the weights."""
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +16,23 @@ from milepost.data import Chat, read_problems
 from milepost.errors import UserError
 from milepost.evaluation import sample_and_grade
 from milepost.grading import Grader
+from milepost.loop.journal import Journal
+from milepost.loop.loop import Job, Metrics, run_job
+from milepost.loop.saves import Saves
+from milepost.loop.watch import Watch
 from milepost.models import read_config
 from milepost.recipe import Recipe, eval_key, run_record
-from milepost.rl.guards import probe_limit
+from milepost.rl import guards
 from milepost.rl.learner import Learner
 from milepost.rl.probe import check_probe, sample_probe
 from milepost.rl.sampler import Sampler
 from milepost.rl.samples import Rollout
-from milepost.rl.turns import Turns
 from milepost.rollout.buckets import Shipment
 from milepost.rollout.start import start_fleet
 from milepost.store import RunFolder, hash_json, write_atomically
 from milepost.store.contents import Unchanged
+from milepost.sync.weights import WeightSync
 from milepost.trainer.group import TrainerGroup
-from milepost.trainer.saves import Saves
-from milepost.trainer.watch import Watch
 from milepost.weights.provenance import require_as_made
 
 _AHEAD = "next_rollout.npz"
@@ -45,7 +49,7 @@ class Start:
     """None to load `hf` through Bridge."""
 
 
-class Run:
+class Run(Job[Rollout]):
     def __init__(
         self, recipe: Recipe, folder: RunFolder, start: Start, nodes: Nodes, stack: ExitStack
     ) -> None:
@@ -57,9 +61,9 @@ class Run:
         placement = Placement.of_training(recipe)
         self.trainer = TrainerGroup(nodes, placement, recipe)
         shared = placement.colocated and nodes.device != "cpu"
-        park = shared if recipe.train.offload is None else recipe.train.offload
-        self.turns = Turns(self.trainer, colocated=placement.colocated, park=park)
-        if not park:  # Otherwise an engine would measure its GPU's free memory while the trainer fills it.
+        offload = shared if recipe.train.offload is None else recipe.train.offload
+        self.weights = WeightSync(self.trainer, colocated=placement.colocated, offload=offload)
+        if not offload:  # Otherwise an engine would measure its GPU's free memory while the trainer fills it.
             self.engines = start_fleet(nodes, placement, recipe, start.engine, folder.logs)
         self.chat = Chat(start.hf, recipe.prompt)
         self.learner = Learner(recipe, self.trainer)
@@ -76,22 +80,32 @@ class Run:
         self._resume()
         self.watch = Watch(self.trainer, recipe, folder, start.hf)
 
-        self.turns.make_room()
-        if park:
+        self.weights.make_room()
+        if offload:
             self.engines = start_fleet(nodes, placement, recipe, start.engine, folder.logs)
         shipment = Shipment(start.hf, recipe.rollout.fp8, int(recipe.rollout.bucket_mib * 2**20))
-        self.engines.connect(
-            self.turns, shipment, stale=self.step > 0 or "quantization_config" in read_config(start.hf)
+        self.weights.connect(
+            self.engines, shipment, stale=self.step > 0 or "quantization_config" in read_config(start.hf)
         )
         reading.check()
         grader = stack.enter_context(Grader(recipe.reward))
         self.sampler = Sampler(
             recipe, read_problems(folder.problems), self.chat, grader, self.engines, folder.progress.touch
         )
-        if probe_limit(recipe) is not None and self.step < recipe.train.last_step:
-            self._probe(taking_turns=shared or park)
+        if guards.probe_limit(recipe) is not None and self.step < recipe.train.last_step:
+            self._probe(taking_turns=shared or offload)
         self.background = ThreadPoolExecutor(1)
         stack.callback(self.background.shutdown, wait=False)
+
+    def begin(self, journal: Journal) -> None:
+        due = self.recipe.eval if self.is_evaluated(self.step) else ()
+        if unscored := [name for name in due if journal.history[-1].get(f"eval/{name}") is None]:
+            with journal.reopen() as metrics, journal.phase("eval"):
+                metrics |= self.evaluate_again(self.step, unscored)
+
+    def batch(self, step: int, journal: Journal) -> Rollout:
+        with journal.phase("sample"):
+            return self.sample(step)
 
     def sample(self, step: int) -> Rollout:
         """With `rollout.ahead`, the next step's sampling starts before this step's update."""
@@ -103,34 +117,45 @@ class Run:
             write_atomically(self.folder.rollout(step), rollout.to_lines())
         return rollout
 
-    def learn(self, rollout: Rollout) -> dict[str, float]:
-        self.turns.give_to_trainer(self.engines)
-        return self.learner.learn(rollout)
+    def learn(self, rollout: Rollout) -> Metrics:
+        self.weights.pause()
+        return rollout.metrics() | self.learner.learn(rollout)
 
-    def save(self, step: int, *, even_if_not_due: bool) -> None:
-        """Write a whole checkpoint, with any rollout that was sampled ahead: the weights that sampled it are gone."""
-        if even_if_not_due or self.saves.is_due(step):
-            files = {_AHEAD: self.ahead.result().to_bytes()} if self.ahead else {}
-            self.saves.begin(step, {"drawn": self.drawn, "sampling": _sampling_key(self.recipe)}, files)
-        else:
-            self.saves.snapshot(step)
-        self.saves.commit(wait=True)
+    def check(self, step: int, journal: Journal) -> None:
+        guards.check(self.recipe, journal.history)
+
+    def state(self) -> tuple[Metrics, dict[str, bytes]]:
+        """A rollout that was sampled ahead is saved too: the weights that sampled it are gone."""
+        files = {_AHEAD: self.ahead.result().to_bytes()} if self.ahead else {}
+        return {"drawn": self.drawn, "sampling": _sampling_key(self.recipe)}, files
+
+    def after(self, step: int, journal: Journal, *, stopping: bool) -> None:
+        """Sync the weights, and evaluate. A run that is asked to stop leaves its evaluation to the next start."""
+        evaluating = self.is_evaluated(step) and (step == self.recipe.train.last_step or not stopping)
+        if evaluating or not stopping:
+            with journal.phase("send"):
+                self.send_weights()
+        if evaluating:
+            with journal.phase("eval"):
+                journal.history[-1] |= self.evaluate(step)
 
     def send_weights(self) -> None:
+        """Sync the weights, once the engines have sampled all that they were asked for."""
         if self.ahead:
             self.ahead.result()
-        self.turns.give_to_engines(self.engines)
+        self.weights.sync()
+
+    def end(self, journal: Journal) -> None:
+        if not any(row["signal"] for row in journal.history):
+            warn(
+                f"No step had a gradient from the reward. {guards.explain_silence(self.recipe, journal.history)}"
+            )
 
     def is_evaluated(self, step: int) -> bool:
         return bool(step and self.recipe.train.eval_every and step % self.recipe.train.eval_every == 0)
 
-    def unscored(self, history: list[dict[str, Any]]) -> list[str]:
-        """Return the sets whose evaluation was cut short after the checkpoint that the run resumes from."""
-        due = self.recipe.eval if self.is_evaluated(self.step) else ()
-        return [name for name in due if history[-1].get(f"eval/{name}") is None]
-
     def evaluate_again(self, step: int, names: list[str]) -> dict[str, float | None]:
-        """Make up for those evaluations. One that cannot be graded must not keep the run from ever going on."""
+        """Make up for evaluations that were cut short. One that cannot be graded must not stop the run for ever."""
         scores: dict[str, float | None] = {}
         for name in names:
             try:
@@ -154,15 +179,14 @@ class Run:
         return scores
 
     def _probe(self, *, taking_turns: bool) -> None:
-        examples = sample_probe(
-            self.engines, map(self.chat.encode, self.sampler.problems), self.sampler.sampling
-        )
+        player = self.sampler.player
+        examples = sample_probe(self.engines, map(player.chat.encode, self.sampler.problems), player.sampling)
         if taking_turns:
-            self.turns.give_to_trainer(self.engines)
+            self.weights.pause()
         say(check_probe(self.recipe, self.trainer, examples))
         self.trainer.work.clear()
         if taking_turns:
-            self.turns.give_to_engines(self.engines)
+            self.weights.sync()
 
     def _resume(self) -> None:
         if (saved := self.saves.find_start(self.recipe.branch)) is None:
@@ -185,3 +209,9 @@ def _sampling_key(recipe: Recipe) -> str:
     learning = ("branch", "algorithm.advantage", "algorithm.policy_loss")
     inputs = {key: value for key, value in record.inputs.items() if key not in learning}
     return hash_json([settings, inputs, recipe.algorithm.resample])
+
+
+def train(
+    recipe: Recipe, folder: RunFolder, start: Start, nodes: Nodes, must_stop: Callable[[], bool] = bool
+) -> int:
+    return run_job(partial(Run, recipe, folder, start, nodes), recipe, folder, nodes, must_stop)

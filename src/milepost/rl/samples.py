@@ -1,95 +1,104 @@
-"""One step's scored responses."""
+"""One step's scored episodes."""
 
 import io
 import json
 from collections import Counter
 from dataclasses import dataclass
-from typing import Self
+from statistics import fmean
+from typing import Any, Self
 
 import numpy as np
 
+from milepost.environments import Episode
+from milepost.errors import UserError
 from milepost.grading import Verdict
-from milepost.rollout.engine import Completion
 
+FORMAT = 2
+"""Of `to_bytes`. Format 1 has no such number, and holds single turns."""
+_ARRAYS = ("logprobs", "routes")
 
-@dataclass(frozen=True)
-class Sample:
-    problem: str
-    """The problem's ID."""
-    prompt: tuple[int, ...]
-    completion: Completion
-    text: str
-    reward: float
-    verdict: Verdict
+Sample = Episode
 
 
 @dataclass(frozen=True)
 class Rollout:
-    groups: list[list[Sample]]
+    groups: list[list[Episode]]
     """Every group that was sampled."""
     kept: list[int]
     """The groups to train on."""
     drawn: int
     """How many prompts the run has drawn, these included."""
+    several_turns: bool = False
+    """Whether the recipe has tools or an environment."""
 
     def metrics(self) -> dict[str, float]:
-        """Over every sample, so that dropping groups does not bend the curves."""
-        samples = [sample for group in self.groups for sample in group]
-        lengths = [len(sample.completion.tokens) for sample in samples]
-        verdicts = Counter(sample.verdict for sample in samples)
+        """Return figures over every episode, so that dropping groups does not bend the curves."""
+        episodes = [episode for group in self.groups for episode in group]
+        lengths = [episode.sampled for episode in episodes]
+        verdicts = Counter(episode.verdict for episode in episodes)
+        counts = ("turns", "tool_calls", "tool_errors") if self.several_turns else ()
+        parts = sorted({name for episode in episodes for name in episode.parts})
         return {
-            "reward": float(np.mean([sample.reward for sample in samples])),
-            "length": float(np.mean(lengths)),
+            "reward": float(np.mean([episode.reward for episode in episodes])),
+            **{f"reward/{name}": fmean(episode.parts.get(name, 0) for episode in episodes) for name in parts},
+            "length": fmean(lengths),
             "max_length": max(lengths),
-            "cut_share": float(np.mean([sample.completion.cut for sample in samples])),
-            "equal_groups": float(np.mean([not rewards_differ(group) for group in self.groups])),
+            "cut_share": fmean(episode.truncated for episode in episodes),
+            **{name: fmean(getattr(episode, name) for episode in episodes) for name in counts},
+            "equal_groups": fmean(not rewards_differ(group) for group in self.groups),
             "groups": len(self.kept),
             **{f"verdicts/{verdict}": verdicts[verdict] for verdict in Verdict},
         }
 
     def to_lines(self) -> str:
-        """For people, one sample a line."""
+        """Return the episodes for people to read, one a line."""
         kept = set(self.kept)
         rows = (
-            {"problem": s.problem, "group": index, "trained": index in kept, "reward": s.reward}
-            | {"verdict": s.verdict, "response": s.text, "tokens": s.completion.tokens}
+            {"problem": e.problem, "group": index, "trained": index in kept, "reward": e.reward}
+            | {"verdict": e.verdict, "label": e.label, "response": e.text, "messages": e.messages}
+            | {"tokens": e.response}
+            | ({"sampled": e.spans, "parts": e.parts} if self.several_turns else {})
             for index, group in enumerate(self.groups)
-            for s in group
+            for e in group
         )
-        return "".join(json.dumps(row) + "\n" for row in rows)
+        return "".join(json.dumps(row, default=str) + "\n" for row in rows)
 
     def to_bytes(self) -> bytes:
-        """Whole, for a checkpoint of a run that samples ahead."""
-        arrays: dict[str, np.ndarray] = {}
-        groups = []
-        for g, group in enumerate(self.groups):
-            groups.append(
-                [
-                    [s.problem, s.prompt, s.completion.tokens, s.completion.cut, s.text, s.reward, s.verdict]
-                    for s in group
-                ]
-            )
-            for i, sample in enumerate(group):
-                arrays[f"logprobs{g}.{i}"] = sample.completion.logprobs
-                if sample.completion.routes is not None:
-                    arrays[f"routes{g}.{i}"] = sample.completion.routes
-        file = io.BytesIO()
-        described = json.dumps({"groups": groups, "kept": self.kept, "drawn": self.drawn}).encode()
-        np.savez(file, allow_pickle=False, described=np.frombuffer(described, dtype=np.uint8), **arrays)
+        """Return it whole, for a checkpoint of a run that samples ahead."""
+        arrays = {
+            f"{name}{g}.{i}": array
+            for g, group in enumerate(self.groups)
+            for i, episode in enumerate(group)
+            for name in _ARRAYS
+            if (array := getattr(episode, name)) is not None
+        }
+        groups = [[vars(episode) | dict.fromkeys(_ARRAYS) for episode in group] for group in self.groups]
+        described = json.dumps(vars(self) | {"groups": groups, "format": FORMAT}, default=str).encode()
+        np.savez(
+            file := io.BytesIO(), allow_pickle=False, described=np.frombuffer(described, np.uint8), **arrays
+        )
         return file.getvalue()
 
     @classmethod
     def from_bytes(cls, content: bytes) -> Self:
         arrays = np.load(io.BytesIO(content))
         described = json.loads(arrays["described"].tobytes())
-        groups: list[list[Sample]] = []
+        if (version := described.pop("format", 1)) > FORMAT:
+            raise UserError(f"The checkpoint's next rollout has format {version}. Use a later Milepost.")
         for g, group in enumerate(described["groups"]):
-            groups.append([])
-            for i, (problem, prompt, tokens, cut, text, reward, verdict) in enumerate(group):
-                completion = Completion(tokens, arrays[f"logprobs{g}.{i}"], cut, arrays.get(f"routes{g}.{i}"))
-                groups[-1].append(Sample(problem, tuple(prompt), completion, text, reward, Verdict(verdict)))
-        return cls(groups, described["kept"], described["drawn"])
+            for i, stored in enumerate(group):
+                fields = _from_format_1(*stored) if version == 1 else stored
+                fields |= {"prompt": tuple(fields["prompt"]), "verdict": Verdict(fields["verdict"])}
+                group[i] = Episode(**fields | {name: arrays.get(f"{name}{g}.{i}") for name in _ARRAYS})
+        return cls(**described)
 
 
-def rewards_differ(group: list[Sample]) -> bool:
-    return len({sample.reward for sample in group}) > 1
+def rewards_differ(group: list[Episode]) -> bool:
+    return len({episode.reward for episode in group}) > 1
+
+
+def _from_format_1(*stored: Any) -> dict[str, Any]:
+    fields = dict(
+        zip(("problem", "prompt", "response", "truncated", "text", "reward", "verdict"), stored, strict=True)
+    )
+    return fields | {"spans": [(0, len(fields["response"]))], "turns": 1}

@@ -1,12 +1,16 @@
 """What every engine does: tokens in, tokens out."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from milepost.concurrency import as_finished
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,8 @@ class Request:
 
     prompt: tuple[int, ...]
     seed: int
+    goes_on: bool = False
+    """Whether the session may ask again, with a prompt that begins with this one and its response."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Completion:
     logprobs: NDArray[np.float32]
     """Of each token, after the temperature and before top-p and top-k. NaN where an engine cannot give that."""
     cut: bool
-    """Whether the length limit ended the response."""
+    """Whether the length limit truncated the response."""
     routes: NDArray[np.int16] | None = None
     """[prompt + response − 1, layers, top-k]"""
 
@@ -51,6 +57,31 @@ class Engine(Protocol):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
         """Every request's index and completion, in the order in which they finish."""
         ...
+
+
+class Session(Protocol):
+    """One episode's line to one engine, which keeps the episode's cache between its turns."""
+
+    async def complete(self, request: Request, sampling: Sampling) -> Completion: ...
+
+    def close(self) -> None:
+        """Say that no request will follow."""
+        ...
+
+
+class SessionEngine(ABC):
+    """An engine that answers one request at a time, with any number of them in flight."""
+
+    @abstractmethod
+    def open(self, groups: Sequence[Hashable]) -> list[Session]:
+        """Open a session for each entry, on the event loop. Equal entries share a prompt, and so an engine."""
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
+        async def ask(session: Session, request: Request) -> Completion:
+            with closing(session):
+                return await session.complete(request, sampling)
+
+        return as_finished(lambda: map(ask, self.open([request.prompt for request in requests]), requests))
 
 
 def sample_seed(*position: int | str) -> int:

@@ -1,12 +1,12 @@
 """All engines of a run, as one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from milepost.rollout.buckets import Shipment
-from milepost.rollout.engine import Engine, Request
+from milepost.rollout.engine import Engine
 
 
 class WeightSource(Protocol):
@@ -35,11 +35,3 @@ class Fleet(Engine, Protocol):
     def wake(self) -> None:
         """Take back the rest of the memory, after `load_weights`."""
         ...
-
-
-def by_prompt(requests: Sequence[Request]) -> list[list[int]]:
-    """The requests' indices, grouped by prompt."""
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for index, request in enumerate(requests):
-        groups.setdefault(request.prompt, []).append(index)
-    return list(groups.values())

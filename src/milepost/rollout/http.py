@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from milepost.concurrency import as_finished
 from milepost.errors import MilepostError
 
 _JSON = "application/json"
@@ -28,21 +29,31 @@ class Endpoint:
     key: str = field(repr=False)
 
     def post(self, route: str, headers: dict[str, str] | None = None, /, **body: Any) -> Any:
-        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": _JSON, **(headers or {})}
         try:
             with self._connect(30) as connection:
                 connection.sock.settimeout(None)
-                connection.request("POST", route, msgspec.json.encode(body), headers)
+                connection.request("POST", route, msgspec.json.encode(body), self._headers(headers))
                 content = (reply := connection.getresponse()).read()
         except (OSError, HTTPException) as error:
-            self._raise_if_ours(error)
-            raise EngineGone(f"{self.name} at {self.url} did not answer {route}: {error!r}") from None
-        if reply.status >= 400:
-            kind = EngineGone if reply.status >= 500 else MilepostError
-            raise kind(
-                f"{self.name} answered {route} with {reply.status}: {content[:500].decode(errors='replace')}"
-            )
-        return msgspec.json.decode(content) if reply.getheader("Content-Type") == _JSON else None
+            raise self._gone(route, error) from None
+        return self._read(route, reply.status, reply.getheader("Content-Type"), content)
+
+    async def ask(self, route: str, headers: dict[str, str] | None = None, /, **body: Any) -> Any:
+        """Post from the event loop."""
+        import aiohttp
+
+        options: dict[str, Any] = {"data": msgspec.json.encode(body), "headers": self._headers(headers)}
+        options |= {"timeout": aiohttp.ClientTimeout(), "allow_redirects": False, "read_bufsize": 1 << 22}
+        try:
+            async with aiohttp.request("POST", self.url + route, **options) as reply:
+                return self._read(route, reply.status, reply.content_type, await reply.read())
+        except (OSError, aiohttp.ClientError) as error:
+            raise self._gone(route, error) from None
+
+    def generate(self, *arguments: Any) -> Any:
+        """Call the subclass's `complete`, and wait for it."""
+        [(_, completion)] = as_finished(lambda: [self.complete(*arguments)])  # type: ignore[attr-defined]
+        return completion
 
     def answers(self) -> bool:
         try:
@@ -52,6 +63,24 @@ class Endpoint:
         except (OSError, HTTPException) as error:
             self._raise_if_ours(error)
             return False
+
+    def _headers(self, further: dict[str, str] | None) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}", "Content-Type": _JSON, **(further or {})}
+
+    def _read(self, route: str, status: int, kind: str | None, content: bytes) -> Any:
+        if status >= 400:
+            error = EngineGone if status >= 500 else MilepostError
+            raise error(
+                f"{self.name} answered {route} with {status}: {content[:500].decode(errors='replace')}"
+            )
+        return msgspec.json.decode(content) if kind == _JSON else None
+
+    def _gone(self, route: str, error: Exception) -> EngineGone:
+        """The error's `repr` is left out, as aiohttp's can hold the request's headers, and so the key."""
+        self._raise_if_ours(error)
+        return EngineGone(
+            f"{self.name} at {self.url} did not answer {route}: {type(error).__name__}: {error}"
+        )
 
     def _raise_if_ours(self, error: Exception) -> None:
         if isinstance(error, OSError) and error.errno in _OUR_LIMITS:

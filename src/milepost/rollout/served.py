@@ -1,28 +1,28 @@
 """A fleet of servers. One that dies is restarted, and gets the weights and its requests again."""
 
+import asyncio
 import resource
-import threading
-import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
+from milepost.concurrency import in_thread
 from milepost.console import warn
 from milepost.errors import GuardError, MilepostError, UserError
 from milepost.recipe import Recipe
 from milepost.rollout.buckets import Shipment, Tensors
-from milepost.rollout.engine import Completion, Request, Sampling
+from milepost.rollout.engine import Completion, Request, Sampling, Session, SessionEngine
 from milepost.rollout.fidelity import check_servable
-from milepost.rollout.fleet import WeightSource, by_prompt
+from milepost.rollout.fleet import WeightSource
 from milepost.rollout.http import Endpoint, EngineGone
 from milepost.rollout.processes import Processes
 
@@ -30,11 +30,22 @@ RESTARTS = 3
 """For each engine, between two updates of the weights."""
 RETRIES = 2
 """How often a request is sent again to an engine that still answers, before that engine is restarted."""
+PAUSE_SECONDS = 1.0
 _SPARE_FILES = 256
 """The descriptors that are left to Ray, the graders and the logs."""
 
 
-class ServedFleet[C: Endpoint](ABC):
+@dataclass
+class _Session:
+    sample: Callable[[Request, Sampling], Awaitable[Completion]]
+
+    async def complete(self, request: Request, sampling: Sampling) -> Completion:
+        return await self.sample(request, sampling)
+
+    def close(self) -> None: ...
+
+
+class ServedFleet[C: Endpoint](SessionEngine):
     """A subclass supplies the protocol. Each of its steps may raise `EngineGone`."""
 
     server_kind: type[Processes[C]]
@@ -49,10 +60,12 @@ class ServedFleet[C: Endpoint](ABC):
         self.updates = 0
         self.asleep: set[Processes[C]] = set()
         self.restarts = [0] * len(placement.engines)
-        self.mending = threading.Lock()
+        self.mending = asyncio.Lock()
         # Every request holds a socket, and by default a process often may have only 1,024.
         _, self.open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (self.open_files, self.open_files))
+        sockets = max(1, (self.open_files - _SPARE_FILES) // len(placement.engines))
+        self.room = [asyncio.Semaphore(min(self._concurrent_requests(), sockets)) for _ in placement.engines]
         self.servers = [self._start(index) for index in range(len(placement.engines))]
 
     def connect(self, source: WeightSource, shipment: Shipment, *, stale: bool) -> None:
@@ -75,29 +88,20 @@ class ServedFleet[C: Endpoint](ABC):
             raise GuardError(f"A weight update does not reach {client.name}'s {', '.join(missed[:4])}.")
         self.wake()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
-        """A group stays on one attention rank of one engine, whose prefix cache then holds its prompt.
+    def open(self, groups: Sequence[Hashable]) -> list[Session]:
+        """A group stays on one attention rank of one engine, whose prefix cache then holds its prompt and its turns.
 
         An engine's attention ranks also share a seed, so on two of them a prompt could get the same response.
         """
         for server in self.servers:
             server.wait_until_ready()
-        with ExitStack() as stack:
-            sockets = max(1, (self.open_files - _SPARE_FILES) // len(self.servers))
-            pools = [ThreadPoolExecutor(min(self._concurrent_requests(), sockets)) for _ in self.servers]
-            for pool in pools:
-                stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-            ranks = self.recipe.rollout.attention_dp
-            places = product(range(ranks) if ranks > 1 else [None], range(len(pools)))
-            loads, futures = dict.fromkeys(places, 0), {}
-            for group in by_prompt(requests):
-                rank, engine = place = min(loads, key=loads.__getitem__)
-                loads[place] += len(group)
-                for index in group:
-                    future = pools[engine].submit(self._sample, engine, rank, requests[index], sampling)
-                    futures[future] = index
-            for future in as_completed(futures):
-                yield futures.pop(future), future.result()
+        ranks = self.recipe.rollout.attention_dp
+        loads = dict.fromkeys(product(range(ranks) if ranks > 1 else [None], range(len(self.servers))), 0)
+        places = {}
+        for group, size in Counter(groups).items():
+            places[group] = place = min(loads, key=loads.__getitem__)
+            loads[place] += size
+        return [_Session(partial(self._sample, *places[group])) for group in groups]
 
     def sleep(self) -> None:
         for index, server in enumerate(self.servers):
@@ -130,7 +134,9 @@ class ServedFleet[C: Endpoint](ABC):
         """For each engine."""
 
     @abstractmethod
-    def _generate(self, client: C, request: Request, sampling: Sampling, rank: int | None) -> Completion: ...
+    async def _generate(
+        self, client: C, request: Request, sampling: Sampling, rank: int | None
+    ) -> Completion: ...
 
     @abstractmethod
     def _release(self, client: C) -> None: ...
@@ -163,7 +169,7 @@ class ServedFleet[C: Endpoint](ABC):
         """For each colocated engine, the trainer's rank that shares a device with each of its own."""
         return {s.client: [self.placement.trainer.index(slot) for slot in s.slots] for s in servers}
 
-    def _sample(self, index: int, rank: int | None, request: Request, sampling: Sampling) -> Completion:
+    async def _sample(self, rank: int | None, index: int, request: Request, sampling: Sampling) -> Completion:
         sampling = replace(sampling, max_tokens=sampling.limit(request.prompt))
         if self.window and len(request.prompt) + sampling.max_tokens > self.window:
             raise UserError(
@@ -171,20 +177,21 @@ class ServedFleet[C: Endpoint](ABC):
                 f"of {len(request.prompt):,} tokens with its response may outgrow it. Use the local engine."
             )
         failures: Counter[Processes[C]] = Counter()
-        while True:
-            with self.mending:
-                server = self.servers[index]
-            try:
-                return self._generate(server.client, request, sampling, rank)
-            except EngineGone as error:
-                failures[server] += 1
-                if failures[server] <= RETRIES and server.client.answers():
-                    time.sleep(failures[server])
-                    continue
-                with self.mending:
-                    if self.servers[index] is server:  # No other request has seen to it yet.
-                        warn(str(error))
-                        self._revive(index)
+        async with self.room[index]:
+            while True:
+                async with self.mending:
+                    server = self.servers[index]
+                try:
+                    return await self._generate(server.client, request, sampling, rank)
+                except EngineGone as error:
+                    failures[server] += 1
+                    if failures[server] <= RETRIES and await asyncio.to_thread(server.client.answers):
+                        await asyncio.sleep(PAUSE_SECONDS * failures[server])
+                        continue
+                    async with self.mending:
+                        if self.servers[index] is server:  # No other request has seen to it yet.
+                            warn(str(error))
+                            await in_thread(partial(self._revive, index))
 
     def _revive(self, index: int) -> None:
         self.servers[index] = self._replace(index)

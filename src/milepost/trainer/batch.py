@@ -18,10 +18,20 @@ class Example:
     """Whatever the loss needs."""
     routes: NDArray[np.int16] | None = None
     """The experts for every token but the last: [tokens − 1, layers, top-k]."""
+    mask: NDArray[np.bool_] | None = None
+    """Which tokens from `start` on are scored, if not all. A loss never sees the others."""
 
     @property
     def scored(self) -> int:
-        return len(self.tokens) - self.start
+        return len(self.tokens) - self.start if self.mask is None else int(self.mask.sum())
+
+    def slots(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return the rank of each of these tokens among the scored ones, or -1 if it is not scored."""
+        offsets = places - self.start
+        if self.mask is not None:
+            ranks = np.where(self.mask, self.mask.cumsum() - 1, -1)
+            offsets = np.where(offsets >= 0, ranks[offsets.clip(0)], -1)
+        return offsets.clip(-1)
 
 
 class Loss(Protocol):

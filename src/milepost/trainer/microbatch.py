@@ -155,7 +155,7 @@ def lay_out(
             here = slice(place, place + len(source))
             tokens[here], targets[here] = example.tokens[source], example.tokens[source + 1]
             padded[here] = False
-            scored = source + 1 - example.start
+            scored = example.slots(source + 1)
             slots[here] = np.where(scored >= 0, first_slot[piece.example] + scored, -1)
             if routes is not None and example.routes is not None:
                 routes[here] = example.routes[source]

@@ -11,7 +11,7 @@ from milepost.cluster.memory import Parked
 from milepost.cluster.tuning import give_back_memory, tune_cpu
 from milepost.rollout.buckets import Bucket, Entry
 from milepost.rollout.engine import Completion, Request, Sampling
-from milepost.rollout.local.decoding import decode
+from milepost.rollout.local.decoding import Batch
 from milepost.rollout.local.loading import Loader, load_model
 
 
@@ -20,18 +20,35 @@ class LocalEngine:
         tune_cpu(threads)
         dtype = torch.float32 if precision == "fp32" else torch.bfloat16
         self.model = load_model(folder, dtype, torch.device(device))
+        self.batch = Batch(self.model)
         give_back_memory()
         self.loader: Loader | None = None
         self.parked: Parked | None = None
 
     def ready(self) -> None: ...
 
+    def advance(
+        self, joining: list[tuple[int, Request, Sampling]], leaving: Sequence[int] = ()
+    ) -> list[tuple[int, Completion]]:
+        """Decode for one round. Episodes go by their numbers, and those `leaving` will not ask again."""
+        for number in leaving:
+            self.batch.resting.pop(number, None)
+        finished = self.batch.advance(joining)
+        if not self.batch.active:
+            give_back_memory()  # glibc cannot fit the next cache into the holes of this one, so the heap would grow.
+        return finished
+
     def decode(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        completions = decode(self.model, requests, sampling)
-        give_back_memory()  # glibc cannot fit the next cache into the holes of this one, so the heap would grow.
-        return completions
+        """Complete these requests as one batch."""
+        finished = dict(
+            self.advance([(number, request, sampling) for number, request in enumerate(requests)])
+        )
+        while self.batch.active:
+            finished.update(self.advance([]))
+        return [finished[number] for number in range(len(requests))]
 
     def sleep(self) -> None:
+        self.batch.resting.clear()
         if self.model.device.type != "cpu":
             self.parked = Parked(self.model.parameters(), keep_values=False)
 
@@ -47,3 +64,4 @@ class LocalEngine:
     def finish_loading(self) -> None:
         loader, self.loader = self.loader or Loader(self.model), None
         loader.finish()
+        self.batch.resting.clear()

@@ -1,7 +1,7 @@
 """The local engines of a run."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,9 @@ from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes, Worker, results
 from milepost.recipe import Recipe
 from milepost.rollout.buckets import Shipment, Tensors
-from milepost.rollout.engine import Completion, Request, Sampling
-from milepost.rollout.fleet import WeightSource, by_prompt
+from milepost.rollout.engine import Session, SessionEngine
+from milepost.rollout.fleet import WeightSource
+from milepost.rollout.local.schedule import Schedule
 
 BATCH_SIZE = 64
 """Sequences that an engine decodes at once, unless `rollout.options` has a `batch_size`."""
@@ -21,7 +22,7 @@ _CPU_BUCKET = 32 << 20
 """Every copy of a larger bucket would be fresh memory, which costs more to touch than to fill."""
 
 
-class LocalFleet:
+class LocalFleet(SessionEngine):
     def __init__(self, nodes: Nodes, placement: Placement, recipe: Recipe, folder: Path) -> None:
         self.batch_size: int = recipe.rollout.options.get("batch_size", BATCH_SIZE)
         slots = [slot for engine in placement.engines for slot in engine]
@@ -34,6 +35,7 @@ class LocalFleet:
             settings = (folder.absolute(), recipe.train.precision, device, len(nodes.nodes[slot.node].cores))
             kind = "milepost.rollout.local.engine:LocalEngine"
             self.engines.append(nodes.spawn(f"engine{index}", slot.node, kind, *settings))
+        self.schedules = [Schedule(engine, self.batch_size) for engine in self.engines]
 
     def connect(self, source: WeightSource, shipment: Shipment, *, stale: bool) -> None:
         if self.on_cpu:
@@ -43,20 +45,9 @@ class LocalFleet:
         if stale:
             self.load_weights()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
-        order = [index for group in by_prompt(requests) for index in group]
-        size = max(1, min(self.batch_size, -(-len(order) // len(self.engines))))
-        batches = [order[start : start + size] for start in reversed(range(0, len(order), size))]
-        idle = list(self.engines)
-        running: dict[Future[Any], tuple[Worker, list[int]]] = {}
-        while batches or running:
-            while batches and idle:
-                engine, batch = idle.pop(), batches.pop()
-                running[engine.submit("decode", [requests[i] for i in batch], sampling)] = engine, batch
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                engine, batch = running.pop(future)
-                idle.append(engine)
-                yield from zip(batch, future.result(), strict=True)
+    def open(self, groups: Sequence[Hashable]) -> list[Session]:
+        turns = {group: turn for turn, group in enumerate(dict.fromkeys(groups))}
+        return [self.schedules[turns[group] % len(self.schedules)].open() for group in groups]
 
     def sleep(self) -> None:
         results(engine.submit("sleep") for engine in self.engines)

@@ -11,7 +11,6 @@ from transformers.initialization import no_init_weights
 
 from milepost.errors import GuardError, UserError
 from milepost.models import read_config
-from milepost.rollout.local.attention import use_grouped_attention
 from milepost.rollout.local.mamba import is_hybrid, use_recurrence
 from milepost.rollout.local.packed import PackedLinear, pack_linears
 from milepost.weights.fp8 import dequantize
@@ -28,7 +27,6 @@ def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
         use_recurrence(model)
     elif device.type == "cpu":
         pack_linears(model)
-    use_grouped_attention(model)
     return model
 
 

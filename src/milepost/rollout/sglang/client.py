@@ -14,7 +14,7 @@ class Client(Endpoint):
     name = "SGLang"
     ready_route = "/ready"
 
-    def generate(
+    async def complete(
         self,
         request: Request,
         sampling: Sampling,
@@ -23,7 +23,7 @@ class Client(Endpoint):
         dp_rank: int | None,
     ) -> Completion:
         """One request a sample: with a seed, SGLang's `n` returns the same sample n times."""
-        reply = self.post(
+        reply = await self.ask(
             "/generate",
             input_ids=request.prompt,
             sampling_params={

@@ -30,8 +30,10 @@ class SGLangFleet(ServedFleet[Client]):
     def _concurrent_requests(self) -> int:
         return CONCURRENT_REQUESTS
 
-    def _generate(self, client: Client, request: Request, sampling: Sampling, rank: int | None) -> Completion:
-        return client.generate(request, sampling, self.top_k_experts, self.version, rank)
+    async def _generate(
+        self, client: Client, request: Request, sampling: Sampling, rank: int | None
+    ) -> Completion:
+        return await client.complete(request, sampling, self.top_k_experts, self.version, rank)
 
     def _release(self, client: Client) -> None:
         client.post("/flush_cache?timeout=60")

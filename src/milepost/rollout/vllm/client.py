@@ -31,7 +31,7 @@ class Client(Endpoint):
                 raise GuardError(f"A weight update does not reach vLLM's {', '.join(missed[:4])}.") from None
             raise
 
-    def generate(
+    async def complete(
         self, request: Request, sampling: Sampling, raw: bool, version: str | None, dp_rank: int | None
     ) -> Completion:
         """`raw` says which log-probabilities the server gives. Where they are not ours, they are NaN."""
@@ -57,7 +57,7 @@ class Client(Endpoint):
             "cache_salt": version,  # A prefix that older weights computed cannot be found.
         }
         headers = {} if dp_rank is None else {"X-data-parallel-rank": str(dp_rank)}
-        [choice] = self.post("/inference/v1/generate", headers, **body)["choices"]
+        [choice] = (await self.ask("/inference/v1/generate", headers, **body))["choices"]
         if choice["finish_reason"] not in ("stop", "length") or not (tokens := choice["token_ids"]):
             raise EngineGone(f"vLLM gave up a request: {choice['finish_reason']}")
         used = [span["version"] for span in choice["weight_versions"] or ()]

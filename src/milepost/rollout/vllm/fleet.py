@@ -39,8 +39,10 @@ class VllmFleet(ServedFleet[Client]):
     def _concurrent_requests(self) -> int:
         return CONCURRENT_REQUESTS * self.recipe.rollout.attention_dp
 
-    def _generate(self, client: Client, request: Request, sampling: Sampling, rank: int | None) -> Completion:
-        return client.generate(request, sampling, raw_logprobs(self.recipe), self.version, rank)
+    async def _generate(
+        self, client: Client, request: Request, sampling: Sampling, rank: int | None
+    ) -> Completion:
+        return await client.complete(request, sampling, raw_logprobs(self.recipe), self.version, rank)
 
     def _release(self, client: Client) -> None:
         # Level 1 keeps a copy of the weights on the host. The proof at start-up needs that once: vLLM overwrites

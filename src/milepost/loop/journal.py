@@ -12,12 +12,13 @@ from typing import Any, Self
 from milepost.cluster.workers import Nodes
 from milepost.console import duration, say
 from milepost.errors import GuardError, UserError, explained
+from milepost.loop.provenance import record_attempt
+from milepost.loop.tracking import start_tensorboard, start_wandb
 from milepost.recipe import Training
 from milepost.store import RunFolder, write_atomically, write_json
-from milepost.trainer.provenance import record_attempt
-from milepost.trainer.tracking import start_tensorboard, start_wandb
 
 _SHOWN = {"reward": ".3f", "loss": ".4f", "grad_norm": ".3g", "logprob_gap": ".1e", "length": ".0f"}
+_SHOWN |= {"turns": ".2f", "tool_calls": ".2f"}
 _SHOWN |= {"validation_loss": ".4f", "test_loss": ".4f", "tflops": ".3g"}
 _RECENT = 20
 

@@ -3,12 +3,13 @@
 import json
 import shutil
 from codecs import BOM_UTF8
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from milepost.console import say, warn
-from milepost.errors import UserError, changed_since_named
+from milepost.errors import GuardError, MilepostError, UserError, changed_since_named
 from milepost.models import CONFIG, is_known
 from milepost.recipe.schema import Train
 from milepost.store import MANIFEST, Manifest, RunFolder, hash_file, hash_json, write_atomically
@@ -97,16 +98,26 @@ class Saves:
         return step % self.train.save_every == 0 or step == self.train.last_step
 
     def begin(self, step: int, state: dict[str, Any], files: dict[str, bytes]) -> None:
-        """Nothing counts until `commit`. With `train.async_save` this returns once the state is copied."""
+        """Save a checkpoint. With `train.async_save` this returns once the state is copied, and `commit` ends it."""
         self.commit(wait=True)
         self.snapshot(step)  # First, as a run that resumes after this step would never make it.
         self._begin(Saved(self.run.checkpoint(step), step, state), optimizer=True)
         for name, content in files.items():
             write_atomically(self.run.checkpoint(step) / name, content)
+        if not self.train.async_save:
+            self.commit(wait=True)
 
     def snapshot(self, step: int) -> None:
         if self.train.snapshot_every and step % self.train.snapshot_every == 0:
             self._begin(Saved(self.run.snapshot(step), step, {}), optimizer=False)
+            if not self.train.async_save:
+                self.commit(wait=True)
+
+    def keep_written(self, kind: type[BaseException] | None, *_: object) -> None:
+        """On the way out, finish a save in the background. Only after these faults are the ranks known to be idle."""
+        if kind in (GuardError, UserError):
+            with suppress(MilepostError):
+                self.commit(wait=True)
 
     def commit(self, *, wait: bool) -> None:
         """Finish the saves whose files are written or, with `wait`, all of them."""

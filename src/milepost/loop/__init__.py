@@ -1,0 +1,1 @@
+"""The one loop of training, with its journal, saves and checks."""

@@ -1,0 +1,1 @@
+"""Weight sync: keeping the engines' weights those of the trainer."""

@@ -1,0 +1,1 @@
+"""Tools: describing them to a model, reading its calls, and running those."""

@@ -1,0 +1,72 @@
+"""Tools: typed Python functions, and what a model is told of them."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+
+from milepost.errors import UserError
+from milepost.recipe.functions import load_function
+from milepost.recipe.problems import TOOLS
+
+
+@dataclass(frozen=True)
+class Tool:
+    function: Callable[..., Any]
+    arguments: type[BaseModel]
+    schema: dict[str, Any]
+    """In the form that chat templates take."""
+
+
+def load_tools(specs: Mapping[str, str]) -> dict[str, Tool]:
+    """Return the tools in the order of their names, as the order in a recipe is no part of a run's ID."""
+    return {name: _load(name, specs[name]) for name in sorted(specs)}
+
+
+def schemas_of(specs: Mapping[str, str]) -> list[dict[str, Any]]:
+    return [tool.schema for tool in load_tools(specs).values()]
+
+
+def _load(name: str, spec: str) -> Tool:
+    function = resolve_name(TOOLS[spec]) if spec in TOOLS else load_function(spec)
+    if not (docstring := inspect.getdoc(function)):
+        raise UserError(f"The tool {name} needs a docstring, which tells the model what it does.")
+    summary, _, rest = docstring.partition("\nArgs:")
+    try:
+        arguments = _arguments(name, function, rest)
+        parameters = _untitled(arguments.model_json_schema())
+    except (NameError, PydanticUserError) as error:
+        raise UserError(f"The types of the tool {name} cannot be told to a model: {error!s:.200}") from None
+    parameters.pop("additionalProperties")
+    described = {"name": name, "description": summary.strip(), "parameters": parameters}
+    return Tool(function, arguments, {"type": "function", "function": described})
+
+
+def _arguments(name: str, function: Callable[..., Any], explained: str) -> type[BaseModel]:
+    """An argument may have any name, also one that pydantic keeps for itself, so each goes by an alias."""
+    types, fields = get_type_hints(function, include_extras=True), dict[str, Any]()
+    for number, (key, parameter) in enumerate(inspect.signature(function).parameters.items()):
+        if key not in types or parameter.kind not in (
+            parameter.POSITIONAL_OR_KEYWORD,
+            parameter.KEYWORD_ONLY,
+        ):
+            raise UserError(
+                f"The tool {name} must give {key} a type and take it by name, as in `{key}: str`."
+            )
+        said = re.search(rf"^( +){key}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", explained, re.MULTILINE)
+        about: dict[str, Any] = {"description": " ".join(said[2].split())} if said else {}
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"argument{number}"] = types[key], Field(default, alias=key, **about)
+    return create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+
+
+def _untitled(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _untitled(value) for key, value in schema.items() if not (key == "title" and type(value) is str)
+    }
