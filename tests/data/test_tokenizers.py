@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from milepost.data import Chat, Problem
 from milepost.data.prepare import prepare
@@ -37,6 +37,18 @@ def test_a_byte_level_vocabulary_under_llamas_class_keeps_its_spaces(folder):
     edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     chat = Chat(folder, Prompt())
     assert chat.encode(PROBLEM) == expected and PROBLEM.text in chat.decode(expected)
+
+
+def test_the_file_wins_where_the_class_differs_only_before_a_digit(folder):
+    """SmolLM2 has this pre-tokenizer under GPT-2's class."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.model = models.BPE(tokenizer.get_vocab() | {"ĊĊ": 260}, merges=[("Ċ", "Ċ")])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), tokenizer.pre_tokenizer])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert 260 in Chat(folder, Prompt()).encode(
+        Problem("one", [{"role": "user", "content": "Do:\n\n1"}], "2")
+    )
 
 
 def test_a_tokenizer_that_changes_text_is_refused(folder):

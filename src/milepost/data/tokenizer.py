@@ -3,18 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from milepost.errors import UserError
 
 _TEXT = "Let x = 12345.\n\nThen f(x), which isn't \\frac{1}{2}, is  \\boxed{-7}!"
+_SPECIAL = ("bos_token", "eos_token")
 
 
 def load_checked(folder: Path) -> Any:
-    """Return transformers' tokenizer, or `tokenizer.json` as it stands where the two disagree.
+    """Return `tokenizer.json` as it stands or, without that file, what transformers builds.
 
-    A class that `tokenizer_config.json` names may rebuild the tokenizer in its own way. So DeepSeek's byte-level
-    vocabulary, under Llama's class, loses every space.
+    A class that `tokenizer_config.json` names may rebuild the tokenizer in its own way. DeepSeek's vocabulary loses
+    every space under Llama's class, and SmolLM2's splits the white space before a digit otherwise under GPT-2's.
     """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -22,12 +21,12 @@ def load_checked(folder: Path) -> Any:
         raise UserError(f"{folder} has no tokenizer_config.json. Give a Hugging Face model's folder.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        if (folder / "tokenizer.json").is_file() and type(tokenizer) is not PreTrainedTokenizerFast:
+            # The class has defaults for the special tokens that no file names.
+            special = {name: text for name in _SPECIAL if (text := getattr(tokenizer, name)) is not None}
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True, **special)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from None
-    if (file := folder / "tokenizer.json").is_file() and type(tokenizer) is not PreTrainedTokenizerFast:
-        stored = Tokenizer.from_file(str(file)).encode(_TEXT, add_special_tokens=False).ids
-        if stored != tokenizer.encode(_TEXT, add_special_tokens=False) or _round_trip(tokenizer) != _TEXT:
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
     if (found := _round_trip(tokenizer)) != _TEXT:
         raise UserError(f"The tokenizer in {folder} changes text: {_TEXT!r} comes back as {found!r}.")
     return tokenizer
