@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from milepost.errors import UserError
 from milepost.models import Architecture, is_known, read_config
 from milepost.models.bridged import is_untrained
 from milepost.weights import fp8
@@ -12,14 +13,18 @@ from milepost.weights.reading import read_tensor, torch_dtype
 from milepost.weights.shards import BF16, FLOATS, FP8, SCALE, Stored, read_shards
 from milepost.weights.source import check_accounts, check_quantization
 
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 class PlainTensors:
     def __init__(self, folder: Path) -> None:
         check_quantization(config := read_config(folder), folder)
         aliases = Architecture.read(folder).aliases() if is_known(config) else {}
         stored = {aliases.get(t.name, t.name): t for shard in read_shards(folder) for t in shard.tensors}
-        if config.get("tie_word_embeddings") and "lm_head.weight" in stored:
-            stored.setdefault("model.embed_tokens.weight", stored.pop("lm_head.weight"))
+        self.head = stored.pop(_HEAD, None) if config.get("tie_word_embeddings") else None
+        """A stored head that is tied. transformers would untie one that differs from the embedding."""
+        if self.head:
+            stored.setdefault(_EMBEDDING, self.head)
         self.scales = {name: stored.pop(name + SCALE) for name in list(stored) if name + SCALE in stored}
         self.stored: dict[str, Stored] = {n: t for n, t in stored.items() if not n.endswith(".inv_freq")}
         check_accounts(
@@ -34,7 +39,12 @@ class PlainTensors:
     def read(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """Return a tensor. One in FP8 becomes `dtype` or, without that, the config's type."""
         if (stored := self.stored[name]).dtype != FP8:
-            return read_tensor(stored)
+            tensor = read_tensor(stored)
+            if name == _EMBEDDING and self.head and not read_tensor(self.head).equal(tensor):
+                raise UserError(
+                    f"{self.head.path}: {_HEAD} differs from {name}, so set tie_word_embeddings to false."
+                )
+            return tensor
         return fp8.dequantize(
             read_tensor(stored), read_tensor(self.scales[name]), dtype or torch_dtype(self.dtype)
         )

@@ -29,16 +29,19 @@ def save_tensors(trained: Iterable[tuple[str, Tensor]], source: Path, folder: Pa
 
 def export_saved(checkpoint: Path, saved: Path, description: dict[str, bytes], folder: Path) -> None:
     """Copy what `save_tensors` wrote into `saved`, beside the config and tokenizer."""
-    if not (files := sorted(saved.glob("*.safetensors"))):
+    promised = Manifest.read(checkpoint / MANIFEST).outputs
+    listed = (checkpoint / name for name in sorted(promised) if name.endswith(".safetensors"))
+    if not (files := [file for file in listed if file.parent == saved]):
         raise UserError(
             f"{checkpoint} is of a family that only the trainer can export, and holds no such export. "
             "Train it for one more step."
         )
+    for file in (file for file in files if not file.is_file()):
+        raise UserError(f"{checkpoint} is not a whole checkpoint: {file} is missing.")
     shards = [read_shard(file) for file in files]
     layout = {shard.path.name: [Entry(t.name, t.dtype, t.shape) for t in shard.tensors] for shard in shards}
     largest = max(chain(*layout.values()), key=lambda entry: entry.nbytes)
     small = index_of(layout) | with_config(description, dtype=largest.dtype.name)
-    promised = Manifest.read(checkpoint / MANIFEST).outputs
     with claimed(folder, "export", [*layout, *small], [checkpoint]) as output:
         output.remove([*layout, *small])
         check_space(folder, sum(file.stat().st_size for file in files))
