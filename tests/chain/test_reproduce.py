@@ -108,6 +108,15 @@ def test_it_asks_before_it_runs_code_and_checks_the_model(tiny, tmp_path):
     assert "differs in generation_config.json" in str(reproduce("--yes", "--model=model").exception)
 
 
+def test_a_copy_of_the_model_is_known_though_the_recipe_scaled_its_rope(tiny, tmp_path):
+    leave(tiny, tiny.go("model.rope_scaling={type: yarn, factor: 2}"))
+    (tmp_path / "model" / "LICENSE").write_text(
+        "Its hash as a whole is now another, as a hub model's copy has."
+    )
+    result = reproduce("--yes", "--model=model")
+    assert result.exit_code == 0, result.exception
+
+
 def test_it_says_where_two_runs_first_part(tiny):
     leave(tiny, tiny.go())
     result = reproduce("--yes", "--model=model", "--set=seed=1")

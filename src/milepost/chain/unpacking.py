@@ -28,7 +28,8 @@ from milepost.report.runs import BUNDLE, Run
 from milepost.store import Manifest, RunFolder
 from milepost.store.contents import hash_contents
 from milepost.store.damage import describe, find_damage
-from milepost.weights.description import description_files
+from milepost.weights.description import description_files, read_description, with_rope_scaling
+from milepost.weights.output import hashes_of
 
 MAX_BYTES = 50 * 10**9
 """Of a bundle's files together, unpacked."""
@@ -150,11 +151,12 @@ class Bundle:
             return given
         if listed := self.details.get("model"):
             names = [name for name in {*listed, *description_files(folder)} if not name.startswith("LICENSE")]
-            other = [
-                n
-                for n in sorted(names)
-                if not (folder / n).is_file() or hash_contents(folder / n) != listed.get(n)
-            ]
+            found = {name: hash_contents(folder / name) for name in names if (folder / name).is_file()}
+            if (
+                rope := self.run.recipe.model.rope_scaling
+            ) is not None:  # The run's copy has it in its config.
+                found |= hashes_of(with_rope_scaling(read_description(folder), rope))
+            other = [name for name in sorted(names) if name not in found or found[name] != listed.get(name)]
         else:
             scored = [each.before.manifest.inputs.get("model") for each in self.run.results.values()]
             other = [] if hash_contents(folder) in scored else ["its files"]
