@@ -9,7 +9,7 @@ from milepost.chain.rehearsal import shrink
 from milepost.cli import app
 from milepost.errors import UserError
 from milepost.models import read_config
-from milepost.models.positions import with_rope
+from milepost.models.positions import context_length, with_rope
 from milepost.plan import make_plan
 from milepost.recipe import load_recipe, run_id
 from milepost.weights.generate import generate_model
@@ -71,6 +71,37 @@ def test_a_second_stage_stretches_the_original_context_and_not_the_firsts():
     second = with_rope(first, {"type": "yarn", "factor": 4})
     assert (second["max_position_embeddings"], second["rope_scaling"]) == (2048, YARN)
     assert with_rope(second, {"type": "yarn", "factor": 4}) == second
+
+
+@pytest.mark.parametrize(
+    ("scaling", "context"),
+    [
+        ({"type": "yarn", "factor": 2}, 1024),
+        ({"type": "linear", "factor": 2}, 1024),
+        ({"type": "default"}, 512),
+    ],
+)
+def test_an_earlier_stretch_goes_with_its_scaling(scaling, context):
+    assert context_length(with_rope(with_rope(tiny_config("qwen3"), YARN), scaling)) == context
+
+
+def test_a_recipe_can_replace_a_scaling_that_is_refused(tmp_path):
+    config = tiny_config("qwen3", rope_scaling={"type": "dynamic", "factor": 2.0})
+    assert make_plan(recipe_of(tmp_path, config, "model.rope_scaling={type: default}")).problems == []
+
+
+def test_multi_token_prediction_is_refused_when_asked_for(tmp_path):
+    config = tiny_config("glm4_moe", num_nextn_predict_layers=1)
+    [problem] = make_plan(
+        recipe_of(tmp_path, config, "model.load=bridge", "megatron.mtp_num_layers=1")
+    ).problems
+    assert "remove megatron.mtp_num_layers" in problem
+
+
+def test_an_fp8_source_that_cannot_be_quantised_again_is_not_sent_to_rollout_fp8(tmp_path):
+    config = tiny_config("deepseek_v3", quantization_config={"quant_method": "fp8"})
+    [problem] = make_plan(recipe_of(tmp_path, config, "model.load=bridge", "rollout.engine=sglang")).problems
+    assert "unquantised" in problem and "rollout.fp8" not in problem
 
 
 def test_sglang_may_serve_a_window_only_while_no_sequence_outgrows_it(tmp_path):

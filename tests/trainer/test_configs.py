@@ -185,3 +185,19 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 33, "max_window_layers
 def test_yarn_windows_and_dense_first_layers_hold_in_every_layout(tmp_path, parallel):
     configs = [tiny_config("qwen2", rope_scaling=YARN, **WINDOWED), *map(tiny_config, BRIDGED)]
     assert_equal_to_transformers(tmp_path, configs, 2, **parallel)
+
+
+def test_a_config_may_state_what_its_family_always_has(tmp_path):
+    stated = {"qwen2": "qkv_bias", "qwen3": "use_qk_norm", "qwen3_moe": "use_qk_norm"}
+    configs = [tiny_config(family, **{key: on}) for family, key in stated.items() for on in (True, False)]
+    assert_equal_to_transformers(tmp_path, configs)
+
+
+def test_a_config_without_rope_theta_has_transformers_default(tmp_path):
+    linear = {"rope_type": "linear", "factor": 2.0}
+    configs = [
+        {key: value for key, value in tiny_config(family, **rope).items() if key != "rope_theta"}
+        for family in (*FAMILIES, *BRIDGED)
+        for rope in ({}, {"rope_scaling": linear}, {"rope_parameters": linear})
+    ]
+    assert_equal_to_transformers(tmp_path, configs)

@@ -42,9 +42,10 @@ _QWEN_MIXTURE = (
 )  # fmt: skip
 _TRANSFORMERS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = BRIDGED | {
     "llama": ((), {"sliding_window": None}),  # vLLM would apply it, and transformers does not.
-    "qwen2": ((), {}),
-    "qwen3": ((), {}),
-    "qwen3_moe": (_QWEN_MIXTURE, {}),
+    # A Qwen always has these biases or norms, and some configs say so.
+    "qwen2": (("qkv_bias",), {}),
+    "qwen3": (("use_qk_norm",), {}),
+    "qwen3_moe": ((*_QWEN_MIXTURE, "use_qk_norm"), {}),
 }
 
 

@@ -26,6 +26,7 @@ _REQUIRED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
 }
+UNSCALED = ("rope_theta", "partial_rotary_factor")
 _ROPE = ("rope_theta", "rope_scaling", "rope_parameters", ORIGINAL)
 _WINDOW = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 POSITIONS = (*_ROPE, *_WINDOW, "max_position_embeddings")
@@ -69,29 +70,23 @@ def with_rope(config: dict[str, Any], scaling: dict[str, Any] | None) -> dict[st
         return config
     if config.get("model_type") in ("nemotron_h", "striped_hyena_2"):
         raise UserError(f"model.rope_scaling is set, and a {config['model_type']} takes none.")
-    own, plain = (
-        read_rope(config),
-        {k: v for k, v in config.items() if k not in ("rope_parameters", ORIGINAL)},
-    )
-    kept = {name: own[name] for name in ("rope_theta", "partial_rotary_factor") if name in own}
-    trained_on = own.get(ORIGINAL) if own["rope_type"] == "yarn" else None
+    old = config.get("rope_scaling") or config.get("rope_parameters")
+    old = old if isinstance(old, dict) else {}
+    plain = {name: old[name] for name in UNSCALED if old.get(name) is not None}
+    plain = {k: v for k, v in config.items() if k not in ("rope_parameters", ORIGINAL)} | plain
+    if (old.get("rope_type") or old.get("type")) == "yarn" and (
+        trained_on := config.get(ORIGINAL) or old.get(ORIGINAL)
+    ):
+        plain["max_position_embeddings"] = trained_on  # The stretch goes with the scaling that gave it.
     try:
-        rope = read_rope(
-            plain
-            | kept
-            | {"rope_scaling": scaling}
-            | ({"max_position_embeddings": trained_on} if trained_on else {})
-        )
+        rope = read_rope(plain | {"rope_scaling": scaling})
     except UserError as error:
         raise UserError(f"model.{error}") from None
-    changed = plain | {
-        name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope
-    }
+    changed = plain | {name: rope.pop(name) for name in UNSCALED if name in rope}
     changed["rope_scaling"] = None if rope["rope_type"] == "default" else rope
-    # The engines take YaRN's context from this key alone.
-    return changed | (
-        {"max_position_embeddings": context_length(changed)} if rope["rope_type"] == "yarn" else {}
-    )
+    if rope["rope_type"] == "yarn":  # The engines take its context from this key alone.
+        changed["max_position_embeddings"] = int(rope[ORIGINAL] * rope["factor"])
+    return changed
 
 
 def sliding_window(config: dict[str, Any]) -> tuple[int, list[bool]] | None:

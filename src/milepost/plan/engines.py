@@ -5,6 +5,7 @@ from typing import Any
 
 from milepost.errors import UserError
 from milepost.models import Architecture
+from milepost.models.bridged import is_bridged
 from milepost.models.positions import usable_context
 from milepost.plan.grids import nearest_divisor
 from milepost.recipe import Recipe
@@ -95,7 +96,8 @@ def config_problems(recipe: Recipe, config: dict[str, Any]) -> Iterator[str]:
             )
     yield from ignored_settings(config, rollout.engine)
     if rollout.engine != "local" and "quantization_config" in config and not rollout.fp8:
-        yield f"The model is stored in FP8, so {rollout.engine} takes only FP8 updates; set rollout.fp8 to true."
+        remedy = "start from an unquantised copy" if is_bridged(config) else "set rollout.fp8 to true"
+        yield f"The model is stored in FP8, so {rollout.engine} takes only FP8 updates; {remedy}."
     if not ((window := ignored_window(config, rollout.engine)) and context and window < context):
         return
     sets = [("data", recipe.data.max_prompt_tokens, rollout.max_tokens)]

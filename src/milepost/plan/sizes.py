@@ -75,6 +75,8 @@ def key_problems(recipe: Training, config: dict[str, Any]) -> Iterator[str]:
     except UserError as error:
         yield str(error)
         return
+    if recipe.megatron.get("mtp_num_layers"):
+        yield "Milepost neither loads nor trains multi-token prediction; remove megatron.mtp_num_layers."
     tp, cp, heads = recipe.parallel.tp, recipe.parallel.cp, config.get("num_key_value_heads", 0)
     if cp > 1 and recipe.cluster.device != "cpu" and sliding_window(config) and heads % (tp * cp):
         yield f"Under a sliding window TP × CP must divide the {heads} KV heads; set parallel.cp (1 works)."

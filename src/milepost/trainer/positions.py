@@ -9,9 +9,7 @@ from typing import Any
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from milepost.models.positions import read_rope, sliding_window
-
-_UNSCALED = ("rope_theta", "partial_rotary_factor")
+from milepost.models.positions import UNSCALED, read_rope, sliding_window
 
 
 class Positions:
@@ -21,7 +19,7 @@ class Positions:
         self.frequencies, self.factor = None, 1.0
         if (kind := self.rope["rope_type"]) != "default":
             self.frequencies, self.factor = ROPE_INIT_FUNCTIONS[kind](hf_config)
-            plain = {key: value for key, value in hf_config.rope_parameters.items() if key in _UNSCALED}
+            plain = {key: value for key, value in hf_config.rope_parameters.items() if key in UNSCALED}
             hf_config.rope_parameters = plain | {"rope_type": "default"}
 
     def configure(self, provider: Any) -> None:
