@@ -1,6 +1,8 @@
 """Whole runs of models with the quirks that real checkpoints have."""
 
 import json
+import subprocess
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +17,7 @@ from milepost.weights import read_tensors
 from milepost.weights.generate import generate_model
 from milepost.weights.quantize import quantize
 from tests.models.tiny import tiny_config
-from tests.runs import column, layout, sampled, train
+from tests.runs import column, layout, sampled, tiny_settings, train, write_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -92,3 +94,13 @@ def test_the_probe_finds_an_engine_that_differs_only_at_far_positions(tmp_path):
     ):
         train(tmp_path / "run", "rollout.max_tokens=200", family="qwen2")
     assert (tmp_path / "run" / "metrics.jsonl").exists() is False
+
+
+def test_one_process_compares_each_cell_of_a_sweep_with_transformers(tmp_path):
+    write_recipe(file := tmp_path / "cell.yaml", tiny_settings("qwen3"))
+    script = (
+        "import sys; from milepost.chain.fidelity import compare_with_transformers as compare; "
+        "from milepost.recipe import load_recipe; [print(compare(load_recipe(sys.argv[1]))) for _ in range(2)]"
+    )
+    done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, text=True, check=False)
+    assert done.stdout.count("differ by at most") == 2, done.stderr
