@@ -19,7 +19,7 @@ from milepost.chain.pins import pin, with_added_template
 from milepost.chain.steps import Run
 from milepost.data.prepare import prepare_evaluation
 from milepost.evaluation.models import evaluate_model
-from milepost.grading import grader, pool, worker
+from milepost.grading import pool, rewards, worker
 from milepost.recipe import load_recipe, run_id
 from milepost.recipe.frozen import read_frozen
 from milepost.report.scores import write_report
@@ -111,7 +111,7 @@ class Pool(pool.Pool):
     """Calls a reward in this process."""
 
     def start(self):
-        self.work = worker._users_function(self._reward)
+        self.work = worker.UsersFunction(self._reward, 60)
 
     def call(self, *arguments):
         self.start()
@@ -143,7 +143,7 @@ def standing_in(reach=lambda phase: None):
     with ExitStack() as stack:
         for module, name, replacement in (
             (training, "_nodes", lambda *_: training.here("cpu")),
-            (grader, "Pool", Pool),
+            (rewards, "Pool", Pool),
             (exporting, "export", export),
             (rl, "TrainerGroup", lambda *_: Trainer(reach)),
             (rl, "Watch", MagicMock(**{"return_value.training": lambda *_: ExitStack()})),

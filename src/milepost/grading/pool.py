@@ -11,10 +11,14 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+import psutil
+
 from milepost.errors import MilepostError
+from milepost.recipe.rewards import Grading
 
 ALGEBRA = "algebra"
 """What a pool is given, in place of a user's function, to serve the built-in rewards."""
@@ -27,9 +31,9 @@ MAX_WORKERS = 8
 class Pool:
     """Each of its threads owns one worker."""
 
-    def __init__(self, reward: str) -> None:
-        self._reward = reward
-        self._threads = ThreadPoolExecutor(min(MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2)))
+    def __init__(self, reward: str, workers: int | None = None, settings: Grading | None = None) -> None:
+        self._reward, self._settings, self._is_async = reward, settings or Grading(), False
+        self._threads = ThreadPoolExecutor(workers or min(MAX_WORKERS, max(1, (os.cpu_count() or 1) // 2)))
         self._workers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
         self._lock = threading.Lock()
         self._closed = False
@@ -41,18 +45,25 @@ class Pool:
     def call(self, *arguments: object) -> Any:
         """The worker's result. Raises TimeoutError if it took too long, and RuntimeError if it failed."""
         self.start()
-        return self._receive(WALL_SECONDS, arguments)
+        # An async function's worker keeps each call's time itself, unless the function blocks it.
+        return self._receive(self._seconds * (1 + self._is_async), arguments)
 
-    def start(self) -> None:
+    def start(self) -> bool:
+        """Start this thread's worker, and say whether its function is async."""
         if threading.get_ident() not in self._workers:
             self._start()
+        return self._is_async
+
+    @property
+    def _seconds(self) -> float:
+        return self._settings.timeout_seconds or WALL_SECONDS
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._threads.shutdown(wait=False, cancel_futures=True)
             for process, _ in list(self._workers.values()):
-                process.kill()
+                _kill(process)
         self._threads.shutdown()
         for owner in list(self._workers):
             self._stop(owner)
@@ -66,6 +77,8 @@ class Pool:
             str(os.getpid()),
             str(theirs.fileno()),
             self._reward,
+            str(self._seconds),
+            str(self._settings.memory_gb or 0),
         ]
         with self._lock, theirs:
             if self._closed:
@@ -74,11 +87,15 @@ class Pool:
             # Slurm's warning of the time limit reaches every process. A worker inherits this thread's mask.
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
             process = subprocess.Popen(
-                [sys.executable, *command], stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()]
+                [sys.executable, *command],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
             )
             self._workers[threading.get_ident()] = process, ours
         try:
-            self._receive(START_SECONDS)
+            self._is_async = bool(self._receive(START_SECONDS))
         except (MilepostError, RuntimeError, TimeoutError) as error:
             self._stop(threading.get_ident())
             if isinstance(error, MilepostError):
@@ -101,7 +118,7 @@ class Pool:
             raise RuntimeError(f"its process ended with status {status}") from None
         if not answered:
             self._stop(owner)
-            raise TimeoutError(f"no answer in {seconds:.0f} seconds")
+            raise TimeoutError(f"no answer in {seconds:g} seconds")
         if isinstance(result, Exception):
             raise result
         return result
@@ -111,5 +128,20 @@ class Pool:
             return None
         process, connection = self._workers.pop(owner)
         connection.close()
-        process.kill()
+        _kill(process)
         return process.wait()
+
+
+def end_descendants(pid: int) -> None:
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """End a worker and all that it started. If it has crashed, only its process group still leads to those."""
+    if process.returncode is None:
+        end_descendants(process.pid)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)

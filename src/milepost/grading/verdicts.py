@@ -1,8 +1,11 @@
 """What grading one response can conclude."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
+
+from milepost.recipe.rewards import CORRECT as CORRECT
 
 
 class Verdict(StrEnum):
@@ -24,6 +27,45 @@ class Grade:
     verdict: Verdict
     answer: str | None = None
     """The final answer that a built-in reward found."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """Each before its weight."""
+    left_out: bool = False
+    """Whether there is no reward, so that the sample must not count in its group."""
+    abstains: bool = False
+    """Whether, as one part of several, it is only missing from the sum."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """All that a reward may look at."""
+
+    response: str
+    label: str
+    row: dict[str, Any]
+    cut: bool
+    opened_thinking: bool
+    messages: list[dict[str, Any]]
+    """The whole conversation, which ends with the response."""
+    given: int = 0
+    """How many of these messages are the prompt."""
+    plain: bool = False
+    """Whether the source has the prompt as text, in a column of that name."""
+
+    @property
+    def question(self) -> str:
+        return next(
+            (each["content"] for each in reversed(self.messages[: self.given]) if each["role"] == "user"), ""
+        )
+
+
+def graded(
+    reward: float, cut: bool, answer: str | None = None, parts: dict[str, float] | None = None
+) -> Grade:
+    """Return a reward's grade. It is correct from 1 on or, with a part of that name, if that is."""
+    failure = Verdict.cut_off if cut else Verdict.wrong
+    return Grade(
+        reward, Verdict.correct if (parts or {}).get(CORRECT, reward) >= 1 else failure, answer, parts or {}
+    )
 
 
 _NO_ANSWER = {
@@ -31,6 +73,8 @@ _NO_ANSWER = {
     "set reward: math.",
     "gsm8k": "gsm8k reads only a number after ####. Ask for that in prompt.instruction, or set reward: math.",
     "math": "Ask for the answer in \\boxed{} in prompt.instruction.",
+    "choice": 'Ask for "The answer is (X)" in prompt.instruction.',
+    "code": "Ask for the program in a ```python block in prompt.instruction.",
     "last_number": "They hold no number. Check the prompts and the model's chat template.",
 }
 

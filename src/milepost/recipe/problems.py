@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from milepost.recipe.rewards import REWARDS as REWARDS
 from milepost.recipe.section import AnyCase, Count, Function, NonNegative, Section, Share
 from milepost.store import hash_file
 
@@ -19,8 +20,7 @@ SHORT_NAMES = {
     "math-500": "HuggingFaceH4/MATH-500",
 }
 
-REWARDS = ("math", "last_number", "deepscaler", "gsm8k")
-TOOLS = {"calculator": "milepost.tools.calculator:calculator"}
+TOOLS = {"calculator": "milepost.tools.calculator:calculator", "python": "milepost.tools.python:python"}
 
 
 def _by_name(tools: Any) -> Any:
