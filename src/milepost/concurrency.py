@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
+from contextvars import copy_context
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
@@ -50,7 +51,7 @@ def in_thread[T](function: Callable[[], T]) -> asyncio.Future[T]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=call, daemon=True).start()
+    threading.Thread(target=copy_context().run, args=(call,), daemon=True).start()
     return asyncio.wrap_future(outcome)
 
 

@@ -30,7 +30,9 @@ TOKENS = {
     "gptoss": (["<|return|>"], ["<|call|>", "<|start|>", "<|end|>", "<|message|>", "<|channel|>"], []),
     "smollm2": _CHATML,
     "chatml": _CHATML,
+    "qwen3_coder": _CHATML,
 }
+TOKENS |= {"llama3_2": TOKENS["llama3_1"], "glm4_7": TOKENS["glm4moe"]}
 
 
 def write_model(folder, name):

@@ -83,12 +83,12 @@ def as_the_model_writes(chat, messages):
 def test_an_episodes_tokens_are_the_templates_own_rendering(tmp_path, name):
     recipe, plain = recipe_with(), Chat(write_model(tmp_path, name), Prompt())
     chat = Player(recipe, plain, None).chat
-    several = [("repeat", {"text": "12", "times": 3})] * (1 if name in ("llama3_1", "gptoss") else 2)
+    several = [("repeat", {"text": "12", "times": 3})] * (1 if name.startswith(("llama", "gptoss")) else 2)
     messages = [*PROBLEM.prompt, assistant("", ("calculator", {"expression": "6 * 7"}))]
     messages += [{"role": "tool", "name": "calculator", "content": "42"}, assistant("", *several)]
     messages += [{"role": "tool", "name": "repeat", "content": "121212"}] * len(several)
     turns = as_the_model_writes(chat, [*messages, assistant("It is 42")])
-    if name == "glm4moe":
+    if name.startswith("glm"):
         turns = [
             turn + end
             for turn, end in zip(turns, ["<|observation|>", "<|observation|>", "<|user|>"], strict=True)

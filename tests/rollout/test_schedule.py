@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from milepost.concurrency import as_finished
 from milepost.rollout.engine import Request, Sampling
+from milepost.rollout.local import schedule
 from milepost.rollout.local.engine import LocalEngine
 from milepost.rollout.local.passes import Alone
 from milepost.rollout.start import start_engine
@@ -55,6 +56,17 @@ def test_turns_equal_one_plain_pass_whenever_they_arrive_and_no_token_is_compute
     assert computed <= sum(len(tokens) + len(said.tokens) - 1 for tokens, said in prompt[2::3])
     assert [said.logprobs.tobytes() for _, said in late] == [said.logprobs.tobytes() for _, said in prompt]
     assert_plain(tmp_path / "model", prompt)
+
+
+def test_a_long_wait_for_an_episode_is_explained(monkeypatch):
+    async def wait():
+        warned = asyncio.Future()
+        monkeypatch.setattr(schedule, "warn", warned.set_result)
+        with closing(schedule.Schedule(None, 4).open()):
+            return await asyncio.wait_for(warned, 10)
+
+    monkeypatch.setattr(schedule, "PATIENCE_SECONDS", 0.01)
+    assert "semaphore" in dict(as_finished(lambda: [wait()]))[0]
 
 
 def assert_plain(folder, turns):

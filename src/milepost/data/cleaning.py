@@ -1,9 +1,11 @@
 """From rows to distinct problems, noting each thing that is wrong on the way."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from milepost.console import warn
 from milepost.data.chat import Chat
 from milepost.data.findings import Findings
 from milepost.data.instructions import asks_for_marker, pose
@@ -41,36 +43,43 @@ def clean(
     chat: Chat | None,
     findings: Findings,
     max_tokens: int = 0,
+    playing: bool = False,
 ) -> list[Problem]:
-    """Memory grows with the distinct problems, not with the rows."""
+    """Return the distinct problems. Memory grows with those, not with the rows.
+
+    `playing` says that an environment reads them. It needs no label, and may pose many games with one prompt, so
+    then a problem is its whole row.
+    """
     entries = []
-    for entry in _distinct(rows, data, prompt, reward in REWARDS, findings):
+    for entry in _distinct(rows, data, prompt, reward in REWARDS, findings, playing):
         if entry.rivals:
             rivals = ", ".join(f"{label:.40} at {entry.row.unit} {at}" for label, at in entry.rivals.items())
             findings.add("conflict", entry.row, f"{entry.problem.label:.40}, but {rivals:.200}")
         elif chat is None or _fits(entry, data, chat, findings, max_tokens):
             entries.append(entry)
-    _inspect(entries, reward, findings)
+    _inspect(entries, reward, findings, playing)
     problems = [entry.problem for entry in entries]
-    return _plain_integers(problems) if reward in REWARDS else problems
+    return _plain_integers(problems) if reward in REWARDS and not playing else problems
 
 
 def _distinct(
-    rows: Iterable[Row], data: Data, prompt: Prompt, mathematical: bool, findings: Findings
+    rows: Iterable[Row], data: Data, prompt: Prompt, mathematical: bool, findings: Findings, playing: bool
 ) -> Iterable[_Entry]:
     entries: dict[str, _Entry] = {}
     repeats: dict[int, _Entry] = {}
-    for row, layout, cells in _laid_out(rows, data, findings):
+    for row, layout, cells, labelled in _laid_out(rows, data, findings, playing):
+        state = json.dumps(layout.others(row), sort_keys=True, default=str) if playing else ""
         # DAPO-Math has each row 100 times, so a plain repeat is known before any work is done on it.
-        written = hash((repr(cells), getattr(cells[1], "text", None)))
+        written = hash((repr(cells), getattr(cells[1], "text", None), state))
         if (entry := repeats.get(written)) is None:
             messages = read_prompt(cells[0], row)
             label = read_label(cells[1], row, layout.label, mathematical=mathematical)
-            if not messages or not label:
+            if not messages or (labelled and not label):
                 findings.add("empty", row, "no label" if messages else "no prompt")
                 continue
             messages = [_encodable(message) for message in pose(messages, prompt)]
-            problem = Problem(_identify(messages), messages, label, layout.others(row))
+            key = hash_json([_identify(messages), label, state])[:16] if playing else _identify(messages)
+            problem = Problem(key, messages, label, layout.others(row))
             entry = entries.setdefault(problem.id, _Entry(problem, row._replace(cells={})))
             if not _same_label(label, entry.problem.label, mathematical):
                 entry.rivals.setdefault(label, row.number)
@@ -83,22 +92,36 @@ def _distinct(
 
 
 def _laid_out(
-    rows: Iterable[Row], data: Data, findings: Findings
-) -> Iterator[tuple[Row, Layout, tuple[object, object]]]:
-    layout = None
+    rows: Iterable[Row], data: Data, findings: Findings, playing: bool
+) -> Iterator[tuple[Row, Layout, tuple[object, object], bool]]:
+    """Yield each row with its layout, its prompt and label, and whether the source has labels."""
+    layout, lacking = None, dict[str, None]()
     for row in rows:
         if not row.cells:
             findings.add("empty", row)
             continue
-        layout = layout or Layout.of(row, data)
         try:
-            cells = layout.cells(row)
+            layout = layout or Layout.of(row, data)
+        except UserError:
+            lacking = {"label": None}
+            if not playing or not (layout := _layout(row._replace(cells=lacking | row.cells), data)):
+                raise
+            warn(f"{data.source} has no column of labels, so `problem.label` is empty.")
+        try:
+            cells = layout.cells(row._replace(cells=lacking | row.cells) if lacking else row)
         except (KeyError, AttributeError):
             raise UserError(
                 f"{row.place}: the rows before this one have {'.'.join(layout.prompt)} and "
                 f"{'.'.join(layout.label)}, but its columns are: {', '.join(row.cells):.400}."
             ) from None
-        yield row, layout, cells
+        yield row, layout, cells, not lacking
+
+
+def _layout(row: Row, data: Data) -> Layout | None:
+    try:
+        return Layout.of(row, data)
+    except UserError:
+        return None
 
 
 def _encodable(message: dict[str, str]) -> dict[str, str]:
@@ -133,7 +156,7 @@ def _fits(entry: _Entry, data: Data, chat: Chat, findings: Findings, max_tokens:
     return False
 
 
-def _inspect(entries: list[_Entry], reward: str, findings: Findings) -> None:
+def _inspect(entries: list[_Entry], reward: str, findings: Findings, playing: bool) -> None:
     with Grader(reward) as grader:
         grader.load()
         readable = {label: grader.can_read(label) for label in {entry.problem.label for entry in entries}}
@@ -142,9 +165,9 @@ def _inspect(entries: list[_Entry], reward: str, findings: Findings) -> None:
             text = " ".join([*(message["content"] for message in problem.prompt), problem.label])
             if corrupt := _CORRUPT.search(text):
                 findings.add("corrupt", entry.row, ascii(corrupt[0]))
-            if not readable[problem.label].result():
+            if problem.label and not readable[problem.label].result():
                 findings.add("unreadable_label", entry.row, f"{problem.label!r:.60}")
-            if not asks_for_marker(problem.prompt, reward):
+            if not playing and not asks_for_marker(problem.prompt, reward):
                 findings.add("no_instruction", entry.row)
 
 

@@ -14,7 +14,7 @@ from milepost.data.template import Template
 from milepost.errors import UserError, changed_since_named
 from milepost.recipe import Data, EvalSet, Prompt, Recipe, eval_key
 from milepost.recipe.problems import REWARDS
-from milepost.store import Manifest, RunFolder, hash_file, manifest_path, write_atomically
+from milepost.store import Manifest, RunFolder, hash_file, hash_json, manifest_path, write_atomically
 from milepost.store.contents import Unchanged, hash_contents
 from milepost.tools.schemas import schemas_of
 
@@ -74,19 +74,24 @@ def prepare(
     if expect and hash_contents(Path(data.source)) != expect:
         raise UserError(changed_since_named(data.source))
     data, contents = identify(data)
+    schemas = schemas_of(tools) if tools and model_dir else []
     manifest = Manifest(
         step="prepare",
         settings=data.model_dump(include=set(Data.model_fields))
         | prompt.as_settings()
-        | {"usual_split": usual_split, "reward": reward if reward in REWARDS else None},
+        | {"usual_split": usual_split, "reward": reward if reward in REWARDS else None}
+        | ({"tools": hash_json(schemas)} if schemas else {})
+        | ({"environment": True} if playing else {}),
         inputs={"source": contents} | ({"tokenizer": hash_tokenizer(model_dir)} if model_dir else {}),
     )
     if _is_finished(path, manifest):
         return False
     chat, findings = Chat(model_dir, prompt) if model_dir else None, Findings()
-    if chat and tools:
-        Template(chat := chat.with_tools(schemas_of(tools))).check()
-    problems = clean(read_source(data, usual_split), data, prompt, reward, chat, findings, max_tokens)
+    if chat and schemas:
+        Template(chat := chat.with_tools(schemas)).check()
+    problems = clean(
+        read_source(data, usual_split), data, prompt, reward, chat, findings, max_tokens, playing
+    )
     reading.check()
     if not problems:
         raise UserError(" ".join([f"{data.source} has no usable problem.", *describe(findings.kinds)]))

@@ -28,12 +28,14 @@ class Template:
 
     def opening(self, prompt: Messages, added: Messages) -> tuple[int, ...]:
         """Return the tokens of a prompt to which an environment has added messages."""
-        return tuple(self._encode(self.chat.render([*prompt, *map(self._disarmed, added)])))
+        added = list(map(self._disarmed, added))
+        return tuple(self._encode(_showing(added, self.chat.render([*prompt, *added]))))
 
     def bridge(self, last: int, added: Messages) -> list[int]:
         """Return the tokens from the end of a turn, whose last token was `last`, to the start of the next."""
+        added = list(map(self._disarmed, added))
         called = next((each.get("name", "tool") for each in added[:1] if each["role"] == "tool"), None)
-        after = self._after(called, list(map(self._disarmed, added)))
+        after = _showing(added, self._after(called, added))
         if not (end := self._end_of_turn(after)):
             return self._encode(after)
         tokens = self._encode(after[after.index(end) :])
@@ -143,8 +145,11 @@ class Template:
 
     def _disarmed(self, message: dict[str, Any]) -> dict[str, Any]:
         """Return the message with its text unable to forge a turn, or any other marker."""
-        text = message["content"].replace(_BREAK, "").encode(errors="replace").decode()
-        return message | {"content": self._markers.sub(lambda found: _BREAK.join(found[0]), text)}
+        return message | {
+            key: self._markers.sub(lambda found: _BREAK.join(found[0]), text.replace(_BREAK, ""))
+            for key, text in message.items()
+            if isinstance(text, str)
+        }
 
     def _encode(self, text: str) -> list[int]:
         if _BREAK not in text:
@@ -162,3 +167,12 @@ class Template:
         """The tokenizer without its added tokens."""
         described = json.loads(self.chat.tokenizer.backend_tokenizer.to_str())
         return Tokenizer.from_str(json.dumps(described | {"added_tokens": []}))
+
+
+def _showing(added: Messages, text: str) -> str:
+    """Return the rendered text, unless it lacks a system message. gpt-oss's template drops all but the first."""
+    if any(each["role"] == "system" and each["content"].strip() not in text for each in added):
+        raise UserError(
+            "The chat template leaves out a system message that is not the first. Add it as a user's."
+        )
+    return text

@@ -64,6 +64,7 @@ class Conversation:
     @property
     def can_reply(self) -> bool:
         """Whether the limits leave room for another turn, after the messages added so far."""
+        self.require_idle()
         return self.episode.turns < self._rules.max_turns and len(self._upcoming()) < self._room()
 
     def add(self, message: dict[str, Any]) -> None:
@@ -71,19 +72,19 @@ class Conversation:
         if not (
             isinstance(message, dict)
             and message.get("role") in _ROLES
-            and type(message.get("content")) is str
+            and isinstance(message.get("content"), str)
         ):
             raise TypeError(
                 f"A message has a role ({', '.join(_ROLES)}) and text as its content, not {message!r:.200}"
             )
-        self._added.append(dict(message))
+        self.require_idle()
+        # Half a surrogate pair is valid in a call's JSON, but no tokenizer or file takes it.
+        self._added.append(message | {"content": message["content"].encode(errors="replace").decode()})
         self.episode.messages.append(self._added[-1])
         self._next = None
 
     async def reply(self) -> Reply:
         """Sample one turn. If no room is left, the episode ends here with a reward of 0."""
-        if self._replying:
-            raise RuntimeError("A chat has one reply at a time")
         if not self.can_reply:
             raise EpisodeOver
         episode, rules = self.episode, self._rules
@@ -123,6 +124,14 @@ class Conversation:
             self.failure = error
             raise
         return self.graded.reward
+
+    def require_idle(self) -> None:
+        """Refuse to go on from half a turn, whose tokens would be trained on without an end."""
+        if self._replying:
+            raise RuntimeError(
+                "a reply is under way or was cancelled. Await each to its end, and limit it with "
+                "rollout.max_turn_tokens"
+            )
 
     def end(self) -> None:
         """Free the episode's place in the engine."""

@@ -17,9 +17,10 @@ from milepost.data import Chat, Problem
 from milepost.data.template import Template
 from milepost.environments.conversation import Conversation, EpisodeOver, Rules
 from milepost.environments.episode import Episode
-from milepost.errors import MilepostError, UserError
+from milepost.errors import UserError
 from milepost.grading import Grader, Verdict
 from milepost.recipe import EvalSet, Recipe, load_function
+from milepost.recipe.imports import is_installed
 from milepost.rollout.engine import Engine, Sampling, Session
 from milepost.rollout.waves import with_sessions
 from milepost.tools.schemas import load_tools
@@ -90,8 +91,8 @@ class Player:
         except EpisodeOver:
             chat.episode.truncated = chat.episode.unanswered = True
             chat.episode.verdict = Verdict.cut_off
-        except Exception as error:
-            if isinstance(error, MilepostError) or chat.failure or not self.spec:
+        except (Exception, SystemExit) as error:
+            if chat.failure or not self.spec:
                 raise chat.failure or error from None
             raise UserError(self._blame(error, chat.episode)) from None
         finally:
@@ -102,25 +103,26 @@ class Player:
             raise UserError(f"The environment {self.spec} never got a reply to problem {problem.id}.")
         return chat.episode
 
-    def _blame(self, error: Exception, episode: Episode) -> str:
-        home = Path(inspect.getfile(inspect.unwrap(self.environment))).parent
-        frames = [
-            each
-            for each in traceback.extract_tb(error.__traceback__)
-            if Path(each.filename).is_relative_to(home)
-        ]
+    def _blame(self, error: BaseException, episode: Episode) -> str:
+        own, stack = (
+            inspect.getfile(inspect.unwrap(self.environment)),
+            traceback.extract_tb(error.__traceback__),
+        )
+        files = {each.filename for each in stack if not is_installed(Path(each.filename))} | {own}
+        frames = [each for each in stack if each.filename in files and Path(each.filename).is_file()]
         place = "".join(f" at {Path(each.filename).name}, line {each.lineno}" for each in frames[-1:])
         said = "\n".join(
             f"  {each['role']}: {json.dumps(each['content']):.300}" for each in episode.messages[-6:]
         )
         return (
-            f"The environment failed{place}: {type(error).__name__}: {error}.\n"
+            f"The environment failed{place}: {type(error).__name__}: {str(error).rstrip('.')}.\n"
             f"It was playing problem {episode.problem}, and the episode ended with:\n{said}"
         )
 
 
 def _score(chat: Conversation, result: Any) -> None:
     """Record an environment's reward. Of a mapping, the parts are added up, and `correct` decides the verdict."""
+    chat.require_idle()
     episode, parts = chat.episode, result if isinstance(result, Mapping) else {_CORRECT: result}
     if not parts or not all(
         isinstance(each, Real | np.bool_) and math.isfinite(each) for each in parts.values()

@@ -159,7 +159,10 @@ def _episode_settings(protocol: EvalSet, recipe: Recipe) -> dict[str, Any]:
             name: spec if spec in TOOLS else hash_function(spec) for name, spec in tools.items()
         }
     if environment := recipe.environment_of(protocol):
+        # It may call the reward while it plays, so kept episodes cannot take another one.
+        reward = protocol.reward or recipe.reward
         settings["environment"] = hash_function(environment)
+        settings["environment_reward"] = reward if reward in REWARDS else hash_function(reward)
     return settings
 
 

@@ -1,6 +1,7 @@
 """From a recipe's name or file, through `extends` and `--set`, to a checked recipe."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -14,6 +15,7 @@ from milepost.errors import UserError
 from milepost.recipe.document import Document, Keys, parse_value
 from milepost.recipe.messages import explain
 from milepost.recipe.pretraining import AnyRecipe, kind_of
+from milepost.recipe.problems import tools_by_name
 from milepost.recipe.references import model_reference, resolve_references, with_settings
 from milepost.recipe.schema import Training
 from milepost.recipe.sweeps import cells
@@ -80,7 +82,7 @@ class _Draft:
         for document in _lineage(path, folders):
             draft.settings = _merge(draft.settings, document.settings)
             draft.origins |= {keys: f"{document.path}, line {line}" for keys, line in document.lines.items()}
-            draft.homes |= dict.fromkeys(document.lines, document.path.parent)
+            draft.homes |= _homes(document.settings, document.path.parent)
         for override in overrides:
             draft.set(*_parse_override(override), f"--set {override}", Path())
         return draft
@@ -88,11 +90,12 @@ class _Draft:
     def set(self, keys: Keys, value: Any, origin: str, home: Path) -> None:
         pending = [(keys, value)]
         for path, below in pending:
-            self.origins[path], self.homes[path] = origin, home
+            self.origins[path] = origin
             pending += [((*path, str(k)), v) for k, v in below.items()] if isinstance(below, dict) else []
         for depth in range(len(keys), 0, -1):
             value = {keys[depth - 1]: value}
             self.origins.setdefault(keys[:depth], origin)
+        self.homes |= _homes(value, home)
         self.settings = _merge(self.settings, value)
 
     def finish(self, waiting: tuple[Path, ...] = ()) -> AnyRecipe:
@@ -178,14 +181,29 @@ def _merge(base: dict[str, Any], changes: dict[str, Any], keys: Keys = ()) -> di
         if value is None and (*keys, key)[0] in ("eval", "sweep") and len(keys) < 2:
             merged.pop(key, None)
         elif isinstance(value, dict):
-            below = merged.get(key)
-            merged[key] = _merge(below if isinstance(below, dict) else {}, value, (*keys, key))
+            merged[key] = _merge(_as_mapping(merged.get(key), (*keys, key)), value, (*keys, key))
         else:
             merged[key] = value
     if changes.get("source", base.get("source")) != base.get("source") and keys != ("corpus",):
         for key in _OF_THE_SOURCE - changes.keys():
             merged.pop(key, None)
     return merged
+
+
+def _as_mapping(value: Any, keys: Keys) -> dict[str, Any]:
+    """Return the settings below a key. A list of tools counts as the mapping that it stands for."""
+    if keys == ("tools",) or (keys[:1], keys[2:]) == (("eval",), ("tools",)):
+        with suppress(ValueError):
+            value = tools_by_name(value)
+    return value if isinstance(value, dict) else {}
+
+
+def _homes(value: Any, home: Path, keys: Keys = ()) -> dict[Keys, Path]:
+    """Return the folder from which relative paths start, for every key that is set here."""
+    homes = {keys: home}
+    for key, below in _as_mapping(value, keys).items():
+        homes |= _homes(below, home, (*keys, str(key)))
+    return homes
 
 
 def _parse_override(override: str) -> tuple[Keys, Any]:

@@ -23,7 +23,7 @@ REWARDS = ("math", "last_number", "deepscaler", "gsm8k")
 TOOLS = {"calculator": "milepost.tools.calculator:calculator"}
 
 
-def _by_name(tools: Any) -> Any:
+def tools_by_name(tools: Any) -> Any:
     """Turn a list of tools into a mapping, in which each goes by its function's name."""
     listed = [tools] if isinstance(tools, str) else tools
     if not (isinstance(listed, list) and all(isinstance(spec, str) for spec in listed)):
@@ -36,7 +36,7 @@ def _by_name(tools: Any) -> Any:
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]*$")]
 Tools = Annotated[
-    dict[ToolName, str], BeforeValidator(_by_name, json_schema_input_type=list[str] | dict[str, str])
+    dict[ToolName, str], BeforeValidator(tools_by_name, json_schema_input_type=list[str] | dict[str, str])
 ]
 TooLong = Annotated[Literal["drop", "error"], AnyCase]
 

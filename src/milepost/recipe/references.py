@@ -157,10 +157,6 @@ def anchored(reference: Reference, home: Path) -> str:
 def resolve_references[R: Training](recipe: R, homes: dict[Keys, Path]) -> R:
     """Make every local path absolute. `homes` has the folder of the file in which each key was set."""
     changes: dict[Keys, str] = {}
-    # A tool in a list has no key of its own in the file.
-    homes = {
-        each.keys: homes.get(each.keys[:-1], Path()) for each in references(recipe) if "tools" in each.keys
-    } | homes
     resolvers = {"function": _resolve_function, "corpus": _resolve_corpus, "tokenizer": _resolve_tokenizer}
     pinned = {each: digest for each in references(recipe) if (digest := pinned_hash(recipe, each))}
     moved = {each: anchored(each, homes.get(each.keys, Path()).resolve()) for each in pinned}

@@ -108,7 +108,7 @@ def _typed(name: str, pairs: list[tuple[str, str]], tools: dict[str, Any]) -> To
     for key, value in pairs:
         schema = tools.get(name, {}).get(key, {})
         kinds = [each.get("type") for each in schema.get("anyOf", [schema])]
-        if "null" in kinds and value in ("null", "None"):
+        if (schema.get("nullable") or "null" in kinds) and value in ("null", "None"):
             arguments[key] = None
             continue
         try:

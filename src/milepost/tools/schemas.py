@@ -4,10 +4,12 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pkgutil import resolve_name
-from typing import Any, get_type_hints
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic.fields import FieldInfo
 
 from milepost.errors import UserError
 from milepost.recipe.functions import load_function
@@ -33,12 +35,12 @@ def schemas_of(specs: Mapping[str, str]) -> list[dict[str, Any]]:
 
 def _load(name: str, spec: str) -> Tool:
     function = resolve_name(TOOLS[spec]) if spec in TOOLS else load_function(spec)
-    if not (docstring := inspect.getdoc(function)):
+    if not (docstring := inspect.getdoc(function.func if isinstance(function, partial) else function)):
         raise UserError(f"The tool {name} needs a docstring, which tells the model what it does.")
     summary, _, rest = docstring.partition("\nArgs:")
     try:
         arguments = _arguments(name, function, rest)
-        parameters = _untitled(arguments.model_json_schema())
+        parameters = _simplified(schema := arguments.model_json_schema(), schema.get("$defs", {}))
     except (NameError, PydanticUserError) as error:
         raise UserError(f"The types of the tool {name} cannot be told to a model: {error!s:.200}") from None
     parameters.pop("additionalProperties")
@@ -48,9 +50,11 @@ def _load(name: str, spec: str) -> Tool:
 
 def _arguments(name: str, function: Callable[..., Any], explained: str) -> type[BaseModel]:
     """An argument may have any name, also one that pydantic keeps for itself, so each goes by an alias."""
-    types, fields = get_type_hints(function, include_extras=True), dict[str, Any]()
-    for number, (key, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        if key not in types or parameter.kind not in (
+    bound, fields = getattr(function, "keywords", ()), dict[str, Any]()
+    for number, (key, parameter) in enumerate(inspect.signature(function, eval_str=True).parameters.items()):
+        if key in bound:
+            continue
+        if parameter.annotation is parameter.empty or parameter.kind not in (
             parameter.POSITIONAL_OR_KEYWORD,
             parameter.KEYWORD_ONLY,
         ):
@@ -60,13 +64,30 @@ def _arguments(name: str, function: Callable[..., Any], explained: str) -> type[
         said = re.search(rf"^( +){key}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", explained, re.MULTILINE)
         about: dict[str, Any] = {"description": " ".join(said[2].split())} if said else {}
         default = ... if parameter.default is parameter.empty else parameter.default
-        fields[f"argument{number}"] = types[key], Field(default, alias=key, **about)
+        own = default if isinstance(default, FieldInfo) else Field(default)
+        fields[f"argument{number}"] = Annotated[parameter.annotation, own, Field(alias=key, **about)]
     return create_model(name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
 
 
-def _untitled(schema: Any) -> Any:
+def _simplified(schema: Any, definitions: dict[str, Any], within: tuple[str, ...] = ()) -> Any:
+    """Write a schema as transformers does, since several templates show neither `$ref` nor `anyOf` to the model."""
     if not isinstance(schema, dict):
         return schema
-    return {
-        key: _untitled(value) for key, value in schema.items() if not (key == "title" and type(value) is str)
-    }
+    schema = dict(schema)
+    if (null := {"type": "null"}) in (choices := schema.get("anyOf", [])) and len(choices) == 2:
+        schema = schema.pop("anyOf")[choices[0] == null] | schema | {"nullable": True}
+    if name := schema.pop("$ref", "").rpartition("/")[2]:
+        schema = ({"type": "object"} if name in within else definitions[name]) | schema
+    below = partial(_simplified, definitions=definitions, within=(*within, name))
+    for key, value in list(schema.items()):
+        # gpt-oss's template fails on a choice whose default is not text.
+        useless = key == "default" and (value is None or ("enum" in schema and type(value) is not str))
+        if useless or key in ("title", "$defs"):
+            del schema[key]
+        elif key == "properties":
+            schema[key] = {field: below(each) for field, each in value.items()}
+        elif key in ("anyOf", "oneOf", "prefixItems"):
+            schema[key] = list(map(below, value))
+        elif key in ("items", "additionalProperties"):
+            schema[key] = below(value)
+    return schema

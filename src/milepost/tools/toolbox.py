@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 from milepost.concurrency import in_thread
+from milepost.errors import MilepostError
 from milepost.tools.parsers import ToolCall
 from milepost.tools.schemas import Tool
 
@@ -46,9 +48,9 @@ class Toolbox:
         try:
             async with limit:
                 result = await self._call(tool, arguments, limit)
-            return result if isinstance(result, str) else json.dumps(
-                result, ensure_ascii=False, default=str
-            ), False
+            return _as_text(result), False
+        except MilepostError:  # The run is set up wrongly, which no model can mend.
+            raise
         except (Exception, SystemExit) as error:
             late = f"{call.name} took more than {self.seconds:g} s"
             return late if limit.expired() else f"{type(error).__name__}: {error}", True
@@ -63,3 +65,12 @@ class Toolbox:
             limit.reschedule(now() + self.seconds)
             result = await in_thread(partial(tool.function, **arguments))
         return await result if inspect.isawaitable(result) else result
+
+
+def _as_text(result: Any) -> str:
+    if isinstance(result, str):
+        return result
+    plain = to_jsonable_python(
+        result, fallback=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
+    )
+    return json.dumps(plain, ensure_ascii=False)

@@ -11,7 +11,14 @@ from itertools import count
 
 from milepost.cluster.workers import Worker
 from milepost.concurrency import in_thread
+from milepost.console import warn
 from milepost.rollout.engine import Completion, Request, Sampling
+
+PATIENCE_SECONDS = 60.0
+_WAITING = (
+    "The local engine has waited a minute for one episode, and samples nothing meanwhile. If that episode waits for "
+    "another, as for a lock or a semaphore that is held across `chat.reply()`, neither will ever go on."
+)
 
 
 class Session:
@@ -73,12 +80,13 @@ class Schedule:
         return sessions
 
     async def _hear(self, sessions: list[Session]) -> list[tuple[int, Request, Sampling]]:
-        joining = []
+        joining, warning = [], asyncio.get_running_loop().call_later(PATIENCE_SECONDS, warn, _WAITING)
         for session in sessions:
             if said := await session.said.get():
                 joining.append((session.number, *said))
             else:
                 self.leaving.append(self.admitted.pop(session.number).number)
+        warning.cancel()
         return joining
 
     async def _round(self, joining: list[tuple[int, Request, Sampling]], resting: int) -> list[Session]:
