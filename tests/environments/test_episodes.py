@@ -134,6 +134,7 @@ def test_a_template_that_would_ignore_the_tools_is_refused(tmp_path):
     [
         ('<tool_call>{"name": "repeat", </tool_call>', "the call cannot be read"),
         ('<tool_call>{"name": "slow"}', "</tool_call> is missing"),
+        ('{"name": "slow"}</tool_call>', "<tool_call> is missing"),
         ("<tool_call>[1]</tool_call>", "should be a JSON object"),
         (call("search"), "there is no tool 'search'"),
         (call("repeat", text="a", times="often"), "times: Input should be a valid integer"),

@@ -11,6 +11,8 @@ from milepost.environments.player import Player
 from milepost.errors import UserError
 from milepost.evaluation.sampling import evaluate
 from milepost.recipe import EvalSet, Prompt, load_recipe
+from milepost.recipe.functions import copy_function, hash_function
+from milepost.report.wording import describe_evaluation
 from milepost.store import RunFolder
 from tests.environments import habits
 from tests.environments.templates import TOKENS, write_model
@@ -62,6 +64,12 @@ def test_every_kind_of_argument_is_shown_to_the_model_and_read_back(tmp_path, na
 def test_a_tool_may_be_a_decorated_function_with_bound_arguments(qwen, word, answer):
     episode = play(qwen, using("look"), call("look", word=word) + END, f"42{END}")
     assert answer in episode.messages[2]["content"] and "table" not in qwen.decode(episode.prompt)
+
+
+def test_llama_may_answer_in_json(tmp_path):
+    chat = Chat(write_model(tmp_path, "llama3_2"), Prompt())
+    episode = play(chat, using("peek"), '{"name": "peek"}<|eom_id|>', '{"name": "Ada", "age": 42}<|eot_id|>')
+    assert (episode.tool_calls, episode.tool_errors, episode.reward) == (1, 0, 1)
 
 
 def test_half_a_surrogate_pair_in_a_result_can_be_written_to_a_file(qwen):
@@ -128,6 +136,32 @@ def test_an_environments_scores_are_not_kept_under_another_reward(qwen, tmp_path
     run("last_number")
     with pytest.raises(UserError, match="differ in: environment_reward"):
         run("gsm8k")
+
+
+def test_an_environments_score_says_how_it_came_about(qwen, tmp_path):
+    class Twice:
+        def generate(self, requests, sampling):
+            for index, request in enumerate(requests):
+                yield index, next(Script(qwen, f"42{END}").generate([request], sampling))[1]
+
+    recipe, protocol = using("peek", environment="patient"), EvalSet(source="arithmetic", samples=2)
+    said = "\n".join(
+        describe_evaluation(
+            evaluate(lambda: nullcontext(Twice()), qwen, [PROBLEM], protocol, recipe, tmp_path)
+        )
+    )
+    assert "2,000 tokens and 8 turns, tools peek, scored by an environment" in said and "majority" not in said
+
+
+def test_an_environment_is_not_blamed_for_reading_the_models_files(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "brief.py").write_text(
+        "async def play(problem, chat):\n    await chat.reply()\n    return 1\n"
+    )
+    copy = copy_function("brief.py:play", tmp_path / "code", hash_function("brief.py:play"))
+    (write_model(tmp_path / "model", "qwen2_5") / "config.json").write_text("{}")
+    play(Chat(tmp_path / "model", Prompt()), recipe_with(f"environment={copy}"), f"42{END}")
+    assert "no part of the run" not in capsys.readouterr().err
 
 
 def test_a_list_of_tools_replaces_and_a_mapping_adds(tmp_path, monkeypatch):

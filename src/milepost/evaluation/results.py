@@ -80,7 +80,7 @@ class Evaluation:
         metrics: dict[str, Callable[[list[Response]], float]] = {"accuracy": accuracy}
         for k in sorted({count, *(1 << power for power in range(count.bit_length()))} - {1}):
             metrics[f"pass@{k}"] = partial(pass_at, k)
-        if count > 1 and self.manifest.settings["reward"] in REWARDS:
+        if count > 1 and self.manifest.settings["reward"] in REWARDS and not self.has_environment:
             metrics[f"majority@{count}"] = majority
         groups = self.samples.values()
         return {name: mean_score([metric(group) for group in groups]) for name, metric in metrics.items()}
@@ -88,6 +88,11 @@ class Evaluation:
     @property
     def score(self) -> Score:
         return self.scores["accuracy"]
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether an environment gave the scores. Its episodes have no final answer to vote on or to grade again."""
+        return "environment" in self.manifest.settings
 
     @property
     def gives_partial_credit(self) -> bool:

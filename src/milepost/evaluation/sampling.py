@@ -92,7 +92,7 @@ def evaluate(
 def regrade(folder: Path, reward: str | None = None) -> Evaluation:
     """Grade the kept responses again, by default with the same reward. Nothing is sampled."""
     old = Evaluation.read(folder)
-    if "environment" in old.manifest.settings:
+    if old.has_environment:
         raise UserError(f"An environment scored the episodes in {folder} as it played them. Evaluate again.")
     spec = reward or old.manifest.settings["reward"]
     # The user's file may have gone, and a run's copy moves with the run.

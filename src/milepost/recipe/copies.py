@@ -126,6 +126,8 @@ class _Copies:
         if file in self.hashes or file.endswith((".py", ".pyc")):
             return
         while frame and frame.f_code.co_filename not in self.hashes:
+            if frame.f_globals.get("__name__", "").startswith("milepost.environments."):
+                return  # An environment asked for a reply, and Milepost reads the model's files for that.
             frame = frame.f_back
         if frame is None or str(path := Path(file).resolve()) in self.hashes or is_installed(path):
             return

@@ -1,12 +1,14 @@
 """Results in words, the same on the console and on the page."""
 
 from pathlib import PurePath
+from typing import Any
 
 from milepost.data.findings import describe
 from milepost.evaluation.intervals import Score
 from milepost.evaluation.results import Evaluation
 from milepost.evaluation.sampling import numerical_options
 from milepost.grading import explain_zero
+from milepost.recipe.rollout import Rollout
 from milepost.report.runs import Result
 
 NEAR_ZERO = 0.05
@@ -71,12 +73,13 @@ def cautions(result: Result) -> list[str]:
 
 def evaluation_cautions(evaluation: Evaluation) -> list[str]:
     summary, settings, notes = evaluation.summary, evaluation.manifest.settings, []
-    if evaluation.score.value == 0 and not evaluation.gives_partial_credit:
+    if evaluation.score.value == 0 and not (evaluation.gives_partial_credit or evaluation.has_environment):
         notes.append(f"no response was correct: {explain_zero(settings['reward'], summary['verdicts'])}")
     if summary["cut_share"] >= MUCH_CUT:
+        limits = " or of ".join(_limits(settings))
         notes.append(
-            f"{percent(summary['cut_share'])} of the responses hit the limit of "
-            f"{settings['max_tokens']:,} tokens, so the score may depend on it."
+            f"{percent(summary['cut_share'])} of the responses hit the limit of {limits}, "
+            "so the score may depend on it."
         )
     if failed := summary["verdicts"]["timeout"] + summary["verdicts"]["error"]:
         notes.append(f"{failed:,} responses could not be graded, and count as not correct.")
@@ -91,15 +94,29 @@ def protocol(evaluation: Evaluation) -> str:
         f"temperature {settings['temperature']:g}",
         f"top-p {settings['top_p']:g}",
         *([f"top-k {settings['top_k']}"] if settings["top_k"] else []),
-        f"at most {settings['max_tokens']:,} tokens",
+        f"at most {' and '.join(_limits(settings))}",
+        *([f"stop at {' or '.join(map(repr, settings['stop']))}"] if "stop" in settings else []),
+        *([f"tools {' and '.join(sorted(settings['tools']))}"] if "tools" in settings else []),
         *(f"{option} {value}" for option, value in settings["template"].items()),
-        f"reward {PurePath(settings['reward']).name}",
+        "scored by an environment"
+        if evaluation.has_environment
+        else f"reward {PurePath(settings['reward']).name}",
         f"{settings['engine']} engine",
         *([f"precision {settings['precision']}"] if "precision" in settings else []),
         *(f"{name} {value}" for name, value in numerical_options(settings).items()),
         f"seed {settings['seed']}",
     ]
     return ", ".join(parts)
+
+
+def _limits(settings: dict[str, Any]) -> list[str]:
+    limits = [f"{settings['max_tokens']:,} tokens"]
+    if "max_turn_tokens" in settings:
+        limits.append(f"{settings['max_turn_tokens']:,} tokens a turn")
+    if "tools" in settings or "environment" in settings:
+        turns = settings.get("max_turns", Rollout().max_turns)
+        limits.append(f"{turns:,} turn{'s' * (turns > 1)}")
+    return limits
 
 
 def score_line(name: str, score: Score) -> str:

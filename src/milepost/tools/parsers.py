@@ -49,10 +49,11 @@ def glm(text: str, tools: dict[str, Any]) -> Iterator[ToolCall]:
     return _tagged(text, read)
 
 
-def llama(text: str, _: dict[str, Any]) -> Iterator[ToolCall]:
-    """Read Llama 3's call: a turn that is all JSON."""
+def llama(text: str, tools: dict[str, Any]) -> Iterator[ToolCall]:
+    """Read Llama 3's call: a turn that is all JSON. With no arguments and no tool's name, that is an answer."""
     body = text.strip().removeprefix("<|python_tag|>")
-    if re.match(r'\{\s*"(name|type)"', body):
+    signs = ("parameters", "arguments", *tools)
+    if re.match(r'\{\s*"(name|type)"', body) and any(f'"{sign}"' in body for sign in signs):
         yield _guarded(_json_call, body)
 
 
@@ -69,7 +70,10 @@ _GLM = (r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)", "</arg_value>")
 
 
 def _tagged(text: str, read: Callable[[str], ToolCall]) -> Iterator[ToolCall]:
-    for part in text.split("<tool_call>")[1:]:
+    before, *parts = text.split("<tool_call>")
+    if "</tool_call>" in before:  # Qwen3-Coder often leaves out the first tag.
+        yield ToolCall(error="<tool_call> is missing")
+    for part in parts:
         body, closed, _ = part.partition("</tool_call>")
         yield _guarded(read, body.strip()) if closed else ToolCall(error="</tool_call> is missing")
 
