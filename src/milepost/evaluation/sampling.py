@@ -92,7 +92,7 @@ def evaluate(
 def regrade(folder: Path, reward: str | None = None) -> Evaluation:
     """Grade the kept responses again, by default with the same reward. Nothing is sampled."""
     old = Evaluation.read(folder)
-    if "environment" in old.manifest.settings:
+    if old.has_environment:
         raise UserError(f"An environment scored the episodes in {folder} as it played them. Evaluate again.")
     spec = reward or old.manifest.settings["reward"]
     # The user's file may have gone, and a run's copy moves with the run.
@@ -159,7 +159,10 @@ def _episode_settings(protocol: EvalSet, recipe: Recipe) -> dict[str, Any]:
             name: spec if spec in TOOLS else hash_function(spec) for name, spec in tools.items()
         }
     if environment := recipe.environment_of(protocol):
+        # It may call the reward while it plays, so kept episodes cannot take another one.
+        reward = protocol.reward or recipe.reward
         settings["environment"] = hash_function(environment)
+        settings["environment_reward"] = reward if reward in REWARDS else hash_function(reward)
     return settings
 
 
