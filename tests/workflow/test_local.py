@@ -14,7 +14,7 @@ from milepost.store import RunFolder
 from milepost.weights.generate import generate_model
 from tests.environments import own
 from tests.models.tiny import tiny_config
-from tests.runs import column, tiny_settings, train, untimed
+from tests.runs import NOISE, column, tiny_settings, train, untimed
 from tests.workflow.project import Project, wait_for
 
 pytestmark = pytest.mark.slow
@@ -214,3 +214,32 @@ def test_a_recipe_with_tools_rehearses_trains_reports_and_is_reproduced(tmp_path
     project.call("milepost", "bundle", str(run.path), "agent.zip")
     (tmp_path / "mine.py").unlink()
     project.call("milepost", "reproduce", "agent.zip", "again", "--yes")
+
+
+def test_a_mix_of_maths_code_and_choice_resumes_and_has_a_score_for_each_set(tmp_path):
+    project = Project(tmp_path)
+    rows = {
+        "math": {"question": "What is 2 + 40?", "answer": 42},
+        "code": {"text": "Add one.", "code": "def add(x): return x + 1", "test_list": ["assert add(1) == 2"]},
+        "choice": {"question": "Which?", "choices": ["this", "that"], "answer": 1},
+    }
+    sets = {}
+    for name, row in rows.items():
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(row) + "\n")
+        sets[name] = {
+            "source": f"{name}.jsonl",
+            "reward": {"correct": name, "noise": {"use": NOISE, "weight": 0.5}},
+        }
+    settings = tiny_settings("qwen3") | {"data": None, "mix": sets, "eval": sets, "grading": {"spread": True}}
+    settings["rollout"]["prompts"], settings["cluster"]["nodes"] = 3, 2
+    project.recipe("mixed", settings)
+    project.call("milepost", "train", "mixed", "resumed", "--set=train.stop_at=1")
+    project.call("milepost", "train", "mixed", "resumed")
+    printed, run = project.snakemake("train_mixed"), project.run("mixed")
+    assert untimed(run) == untimed(RunFolder(tmp_path / "resumed")) and min(column(run, "grad_norm")) > 0
+    assert all(
+        f"On {name}, " in printed and column(run, f"source/{name}/share") == [1 / 3] * 3 for name in rows
+    )
+    assert "Reward by source" in run.report.read_text() and project.processes() == []
+    project.call("milepost", "bundle", str(run.path), "mixed.zip")
+    project.call("milepost", "reproduce", "mixed.zip", "again", "--yes")

@@ -50,7 +50,7 @@ def shrink(recipe: AnyRecipe, *, on_gpu: bool) -> Rehearsal:
     if isinstance(recipe, Recipe):
         replaced = ["The weights, the tokenizer, the problems and the reward are generated.", "W&B is off."]
         _shrink_rollouts(settings)
-        if recipe.tools or recipe.environment:
+        if any(recipe.tools_of(each) or recipe.environment_of(each) for each in recipe.sources.values()):
             replaced.append(
                 "Episodes have two turns around the calculator, in place of your tools and environment."
             )
@@ -123,6 +123,10 @@ def _shrink_rollouts(settings: dict[str, Any]) -> None:
         "tools": {},
         "environment": None,
     }
+    settings["mix"] = {
+        name: {"source": "arithmetic", "weight": each["weight"]} for name, each in settings["mix"].items()
+    }
+    settings["data"] = None if settings["mix"] else settings["data"]
     settings["eval"] = {
         name: {"source": "arithmetic"}
         | {key: protocol[key] for key in ("temperature", "top_p", "top_k")}

@@ -103,6 +103,12 @@ class Bundle:
         hashes = {each: digest for each, digest in functions.items() if digest}
         recipe = with_pins(theirs, hashes, {each: self._function(each) for each in hashes})
         changes: dict[Keys, Any] = {("logging", "wandb"): None}
+        if isinstance(recipe, Recipe):  # A bundle must not choose where a key is sent, or open the sandbox.
+            changes |= {
+                ("judge", "url"): None,
+                ("judge", "key_variable"): "JUDGE_API_KEY",
+                ("grading", "sandbox"): True,
+            }
         if stop_at:  # The author may have set this stage's steps back since.
             changes |= {("train", "stop_at"): stop_at, ("train", "steps"): max(stop_at, recipe.train.steps)}
         changes[("rollout", "python") if isinstance(recipe, Recipe) else ("corpus", "index_maps")] = None

@@ -63,13 +63,20 @@ def _broken_chain(run: Run) -> Iterator[str]:
     record, now = Manifest.read(folder.record), run_record(run.recipe)
     if (now.settings, now.inputs) != (record.settings, record.inputs):
         yield f"{folder.recipe} no longer has the settings in {folder.record}"
-    prepared = {"data.source": manifest_path(folder.problems)}
+    prepared = dict.fromkeys(
+        (
+            "data.source",
+            *(key for key in run.recipe.pins if key.startswith("mix.") and key.endswith(".source")),
+        ),
+        manifest_path(folder.problems),
+    )
     prepared |= {f"eval.{name}.source": run.eval_problems(key) for key, name in run.eval_names.items()}
     for setting, manifest in prepared.items():
         # A folder's hash in the record also covers files that `prepare` does not read.
         pin = run.recipe.pins.get(setting)
         is_file = pin and file_kind(Path(pin.path)) in SUFFIXES
-        if pin and is_file and manifest.exists() and Manifest.read(manifest).inputs["source"] != pin.sha256:
+        key = setting if setting.startswith("mix.") else "source"
+        if pin and is_file and manifest.exists() and Manifest.read(manifest).inputs[key] != pin.sha256:
             yield f"{manifest} was prepared from other contents of {setting} than the run was named with"
     for reference in references(run.recipe):
         path = Path(reference.value.rpartition(":")[0] if reference.kind == "function" else reference.value)

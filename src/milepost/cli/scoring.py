@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _SOURCES = "A file, a folder, a hub data set, or a short name such as aime-2024."
-_REWARDS = "math, deepscaler, gsm8k, last_number, or module:function."
+_REWARDS = "math, deepscaler, gsm8k, last_number, choice, code, or module:function."
 
 RecipeOption = Annotated[
     str | None, typer.Option("--recipe", metavar="RECIPE", help="Take the settings from this recipe.")
@@ -101,7 +101,15 @@ def grade(
         counts[result.verdict] += 1
         identity = {"id": row.cells["id"]} if "id" in row.cells else {}
         verdict = {"correct": result.verdict == "correct", "verdict": result.verdict, "reward": result.reward}
-        print(json.dumps(identity | verdict | {"final_answer": result.answer}, default=str))
+        print(
+            json.dumps(
+                identity
+                | verdict
+                | {"final_answer": result.answer}
+                | ({"parts": result.parts} if result.parts else {}),
+                default=str,
+            )
+        )
     if not counts:
         raise UserError(f"{file} has no responses.")
     say(", ".join(f"{count:,} {verdict}" for verdict, count in counts.most_common()))

@@ -73,6 +73,11 @@ def examine(nodes: int, devices: int, folder: Path, needs: Needs | None = None) 
         for index, limits in enumerate(results(probe.submit("limits") for probe in firsts)):
             yield from check_limits(index, limits, needs, on_gpus=on_gpus)
         yield from _packages(firsts)
+        faults = set(filter(None, results(probe.submit("sandbox") for probe in firsts)))
+        yield from (
+            ("note", f"The reward code and the tool python will not work. {fault}") for fault in faults
+        )
+        yield from [] if faults else [("ok", "Every node can run a model's code in the sandbox.")]
         yield _arithmetic(probes)
         yield from (
             try_kernels(firsts, needs) if on_gpus else [("note", "There is no GPU, so no kernel was tried.")]

@@ -15,6 +15,8 @@ import torch.distributed as dist
 from milepost.cluster.devices import DEVICES
 from milepost.cluster.limits import Limits
 from milepost.cluster.rendezvous import serve_store
+from milepost.errors import UserError
+from milepost.grading import sandbox
 from milepost.store import is_locked
 
 PACKAGES = ("milepost", "torch", "transformers", "megatron-core", "megatron-bridge", "ray", "sglang")
@@ -33,6 +35,14 @@ class Probe:
             with suppress(PackageNotFoundError):
                 found[name] = version(name)
         return found
+
+    def sandbox(self) -> str | None:
+        """Return why a model's code cannot run here, if it cannot."""
+        try:
+            sandbox.require()
+        except UserError as error:
+            return str(error)
+        return None
 
     def limits(self) -> Limits:
         return Limits.read()

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from milepost.console import warn
 from milepost.data.chat import Chat
@@ -12,11 +13,12 @@ from milepost.data.instructions import asks_for_marker, pose
 from milepost.data.layouts import Layout, read_label, read_prompt
 from milepost.data.problems import Messages, Problem
 from milepost.data.rows import Row
+from milepost.data.tasks import posed
 from milepost.errors import UserError
 from milepost.grading import Grader
 from milepost.grading.exact import Answer
 from milepost.recipe import Data, Prompt
-from milepost.recipe.problems import REWARDS
+from milepost.recipe.rewards import MATHEMATICAL, REWARDS, Grading, Rewards, task_of, uses
 from milepost.store import hash_json
 
 # What remains of \frac, \boxed, \times, \right and the like once their backslash was read as an escape.
@@ -24,6 +26,7 @@ _CORRUPT = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffd\ud800-\udfff][a-z]{0,6}|\r[a-z]{1,6}"
     r"|\t(?:imes|ext|heta|riangle|frac|an|o|au)(?:bf|it)?\b"
 )
+_NUMBERING = re.compile(r"(?:\w*_)?(?:u?u?id|index|idx)|unnamed: 0", re.IGNORECASE)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -31,6 +34,8 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 class _Entry:
     problem: Problem
     row: Row
+    whole: str = ""
+    """A hash of its exact prompt and its other columns, where those count."""
     rivals: dict[str, int] = field(default_factory=dict)
     """Other labels given to the same prompt, each with its first row."""
 
@@ -39,36 +44,42 @@ def clean(
     rows: Iterable[Row],
     data: Data,
     prompt: Prompt,
-    reward: str,
+    reward: Rewards,
     chat: Chat | None,
     findings: Findings,
     max_tokens: int = 0,
     playing: bool = False,
+    grading: Grading | None = None,
 ) -> list[Problem]:
     """Return the distinct problems. Memory grows with those, not with the rows.
 
     `playing` says that an environment reads them. It needs no label, and may pose many games with one prompt, so
     then a problem is its whole row.
     """
-    entries = []
-    for entry in _distinct(rows, data, prompt, reward in REWARDS, findings, playing):
+    entries, task = [], task_of(reward)
+    rows, data = posed(rows, data, task)
+    for entry in _distinct(rows, data, prompt, task, findings, playing):
         if entry.rivals:
             rivals = ", ".join(f"{label:.40} at {entry.row.unit} {at}" for label, at in entry.rivals.items())
             findings.add("conflict", entry.row, f"{entry.problem.label:.40}, but {rivals:.200}")
         elif chat is None or _fits(entry, data, chat, findings, max_tokens):
             entries.append(entry)
-    _inspect(entries, reward, findings, playing)
+    _inspect(entries, task, findings, playing)
+    _try_rewards(entries, reward, grading or Grading(), findings, playing)
     problems = [entry.problem for entry in entries]
-    return _plain_integers(problems) if reward in REWARDS and not playing else problems
+    return _plain_integers(problems) if task in MATHEMATICAL and not playing else problems
 
 
 def _distinct(
-    rows: Iterable[Row], data: Data, prompt: Prompt, mathematical: bool, findings: Findings, playing: bool
+    rows: Iterable[Row], data: Data, prompt: Prompt, task: str, findings: Findings, playing: bool
 ) -> Iterable[_Entry]:
+    """A maths problem is its words. To any other reward, spacing and the other columns may matter too."""
     entries: dict[str, _Entry] = {}
     repeats: dict[int, _Entry] = {}
-    for row, layout, cells, labelled in _laid_out(rows, data, findings, playing):
+    mathematical, own = task in MATHEMATICAL, task == "judge" or task not in REWARDS
+    for row, layout, cells, labelled in _laid_out(rows, data, findings, playing or own):
         state = json.dumps(layout.others(row), sort_keys=True, default=str) if playing else ""
+        state = state or ("" if mathematical or task == "choice" else _state(layout.others(row)))
         # DAPO-Math has each row 100 times, so a plain repeat is known before any work is done on it.
         written = hash((repr(cells), getattr(cells[1], "text", None), state))
         if (entry := repeats.get(written)) is None:
@@ -79,8 +90,17 @@ def _distinct(
                 continue
             messages = [_encodable(message) for message in pose(messages, prompt)]
             key = hash_json([_identify(messages), label, state])[:16] if playing else _identify(messages)
-            problem = Problem(key, messages, label, layout.others(row))
-            entry = entries.setdefault(problem.id, _Entry(problem, row._replace(cells={})))
+            whole = hash_json([messages, state])[:16] if state and not playing else ""
+            if key in entries and entries[key].whole != whole:
+                key = whole
+            plain = (
+                own
+                and layout.prompt == ("prompt",)
+                and isinstance(cells[0], str)
+                and cells[0].lstrip()[:2] != "[{"
+            )
+            problem = Problem(key, messages, label, layout.others(row), plain=plain)
+            entry = entries.setdefault(problem.id, _Entry(problem, row._replace(cells={}), whole))
             if not _same_label(label, entry.problem.label, mathematical):
                 entry.rivals.setdefault(label, row.number)
                 continue
@@ -91,8 +111,20 @@ def _distinct(
     return entries.values()
 
 
+def _state(cells: dict[str, Any]) -> str:
+    """Return a row's other columns as text, but for those that only number it."""
+
+    def kept(value: Any) -> Any:
+        is_table = isinstance(value, dict)
+        return (
+            {k: kept(v) for k, v in value.items() if not _NUMBERING.fullmatch(str(k))} if is_table else value
+        )
+
+    return json.dumps(kept(cells), sort_keys=True, default=str)
+
+
 def _laid_out(
-    rows: Iterable[Row], data: Data, findings: Findings, playing: bool
+    rows: Iterable[Row], data: Data, findings: Findings, label_optional: bool
 ) -> Iterator[tuple[Row, Layout, tuple[object, object], bool]]:
     """Yield each row with its layout, its prompt and label, and whether the source has labels."""
     layout, lacking = None, dict[str, None]()
@@ -104,9 +136,9 @@ def _laid_out(
             layout = layout or Layout.of(row, data)
         except UserError:
             lacking = {"label": None}
-            if not playing or not (layout := _layout(row._replace(cells=lacking | row.cells), data)):
+            if not label_optional or not (layout := _layout(row._replace(cells=lacking | row.cells), data)):
                 raise
-            warn(f"{data.source} has no column of labels, so `problem.label` is empty.")
+            warn(f"{data.source} has no column of labels, so every label is empty.")
         try:
             cells = layout.cells(row._replace(cells=lacking | row.cells) if lacking else row)
         except (KeyError, AttributeError):
@@ -157,18 +189,40 @@ def _fits(entry: _Entry, data: Data, chat: Chat, findings: Findings, max_tokens:
 
 
 def _inspect(entries: list[_Entry], reward: str, findings: Findings, playing: bool) -> None:
-    with Grader(reward) as grader:
-        grader.load()
+    with Grader(reward if reward in MATHEMATICAL else "choice") as grader:
         readable = {label: grader.can_read(label) for label in {entry.problem.label for entry in entries}}
         for entry in entries:
             problem = entry.problem
             text = " ".join([*(message["content"] for message in problem.prompt), problem.label])
-            if corrupt := _CORRUPT.search(text):
+            if reward != "code" and (corrupt := _CORRUPT.search(text)):
                 findings.add("corrupt", entry.row, ascii(corrupt[0]))
             if problem.label and not readable[problem.label].result():
                 findings.add("unreadable_label", entry.row, f"{problem.label!r:.60}")
             if not playing and not asks_for_marker(problem.prompt, reward):
                 findings.add("no_instruction", entry.row)
+
+
+def _try_rewards(
+    entries: list[_Entry], reward: Rewards, grading: Grading, findings: Findings, playing: bool
+) -> None:
+    """Call a user's function once, and run each programming problem's own solution."""
+    for use in (use for use in uses(reward) if use == "code" or use not in REWARDS):
+        with Grader(use, grading) as grader:
+            grader.load()
+            if use == "code":
+                solved = [(entry, entry.problem.row.get("tests", {}).get("solution")) for entry in entries]
+                said = [(entry, f"```python\n{solution}\n```") for entry, solution in solved if solution]
+            else:  # An environment may never ask the reward.
+                said = [
+                    (entry, f"The answer is \\boxed{{{entry.problem.label}}}.")
+                    for entry in entries[: not playing]
+                ]
+            attempts = (
+                e.problem.attempt([{"role": "assistant", "content": text}], False, False) for e, text in said
+            )
+            for (entry, _), future in zip(said, list(map(grader.grade, attempts)), strict=True):
+                if not (grade := future.result()).reward and use == "code":
+                    findings.add("failing_solution", entry.row, grade.verdict)
 
 
 def _plain_integers(problems: list[Problem]) -> list[Problem]:

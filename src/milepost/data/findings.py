@@ -16,6 +16,7 @@ KINDS = {
     "shortened": "Prompts that leave less than max_tokens of the context for their response, kept",
     "corrupt": "Problems with corrupt text, kept",
     "unreadable_label": "Labels that the reward cannot parse, kept",
+    "failing_solution": "Problems whose own solution fails their tests, kept",
     "no_instruction": "Prompts that do not say how to mark the answer (set prompt.instruction), kept",
 }
 

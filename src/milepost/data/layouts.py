@@ -28,6 +28,9 @@ _MISSING = re.compile(r"#?N/A|n/a|NA|NaN|nan|null|NULL|#[A-Z/0]+[!?]|-|\?")
 _TOTAL = re.compile(r"\s*(?:grand |sub)?(?:totals?|sum):?\s*", re.IGNORECASE)
 _SHORTENED = re.compile(r"-?\d\.(?P<places>\d{4,})[eE]\+(?P<exponent>[1-9]\d)")
 """How a spreadsheet saves a long number that does not fit its column."""
+_TEMPLATED = re.compile(
+    r"<[|\uff5c][^>\s]{1,40}[|\uff5c]>|(?:<s> ?)?\[INST\]|\[gMASK\]|<bos>|<start_of_turn>"
+)
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
 
 
@@ -35,14 +38,23 @@ _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']""")
 class Layout:
     prompt: Column
     label: Column
+    twins: tuple[Column, ...] = ()
+    """Other columns that could be the prompt, and must equal it in every row."""
 
     @classmethod
     def of(cls, row: Row, data: Data) -> Self:
         columns = _columns(row.cells)
         labels = LABELS if any(_plain(".".join(column)) in LABELS for column in columns) else (SOLUTION,)
+        usual = [
+            column for column in columns if _plain(".".join(column)) in PROMPTS and not data.prompt_column
+        ]
+        are_equal = len(usual) > 1 and all(row.cells[each[0]] == row.cells[usual[0][0]] for each in usual)
+        twins = tuple(usual[1:]) if are_equal else ()
+        columns = [column for column in columns if column not in twins]
         return cls(
             _choose(row, columns, "prompt", (data.prompt_column,) if data.prompt_column else PROMPTS),
             _choose(row, columns, "label", (data.label_column,) if data.label_column else labels),
+            twins,
         )
 
     def cells(self, row: Row) -> tuple[Any, Any]:
@@ -53,16 +65,20 @@ class Layout:
         prompt = row.cells[self.prompt[0]]
         for key in self.prompt[1:]:
             prompt = (prompt or {}).get(key)
+        for twin in (twin for twin in self.twins if row.cells.get(twin[0]) != prompt):
+            _choose(row, [self.prompt, twin], "prompt", PROMPTS)
         return prompt, label
 
     def others(self, row: Row) -> dict[str, Any]:
-        if row.cells.keys() == {"id", "prompt", "label", "row"} and isinstance(row.cells["row"], dict):
+        if row.cells.keys() - {"source", "plain"} == {"id", "prompt", "label", "row"} and isinstance(
+            row.cells["row"], dict
+        ):
             return row.cells["row"]  # The source is a prepared file.
         return {name: cell for name, cell in row.cells.items() if (name,) not in (self.prompt, self.label)}
 
 
 def is_header(names: list[str], data: Data) -> bool:
-    wanted = (_plain(data.prompt_column),) if data.prompt_column else PROMPTS
+    wanted = (_plain(data.prompt_column),) if data.prompt_column else (*PROMPTS, "test_list")
     return sum(map(bool, names)) > 1 and any(_plain(name) in wanted for name in names)
 
 
@@ -79,13 +95,18 @@ def read_prompt(cell: Any, row: Row) -> Messages:
     try:
         messages = [
             {key: value for key, value in message.items() if value is not None}
-            | {"role": message["role"].strip().lower(), "content": _trim(message["content"] or "")}
+            | {"role": message["role"].strip().lower(), "content": _trim(_text(message["content"] or ""))}
             for message in listed
         ]
     except (AttributeError, KeyError, TypeError):
         raise UserError(
             f"{row.place}: a prompt is text, or a list of messages with role and content, not {cell!r:.60}."
         ) from None
+    if templated := next(filter(None, (_TEMPLATED.match(message["content"]) for message in messages)), None):
+        raise UserError(
+            f"{row.place}: the prompt begins with {templated[0]}, so it has been through a chat template and would go "
+            "through it twice. Give the plain text, or messages."
+        )
     if messages[-1]["role"] == "assistant":
         raise UserError(
             f"{row.place}: the prompt ends with an assistant's message, which gives the answer away."
@@ -159,6 +180,11 @@ def _digits(cell: float | Decimal, row: Row) -> str:
     if abs(number.adjusted()) > 999 or abs(number) >= _EXACT_BELOW.get(type(cell), math.inf):
         raise UserError(f"{row.place}: the label {cell} has lost digits as a float. Store labels as text.")
     return f"{number.to_integral() if number == number.to_integral() else number:f}"
+
+
+def _text(content: Any) -> str:
+    """A message's content may be a list of parts. One that is not text, such as an image, has no such key."""
+    return "".join(part["text"] + "" for part in content) if isinstance(content, list) else content
 
 
 def _trim(text: str) -> str:

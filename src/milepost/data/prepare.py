@@ -1,7 +1,9 @@
 """The step that turns a source into a prepared file, and says what it found."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from milepost.console import say, warn
 from milepost.data.chat import Chat, hash_tokenizer
@@ -12,8 +14,10 @@ from milepost.data.problems import Problem, dump_problems, read_problems
 from milepost.data.sources import identify, read_source
 from milepost.data.template import Template
 from milepost.errors import UserError, changed_since_named
-from milepost.recipe import Data, EvalSet, Prompt, Recipe, eval_key
-from milepost.recipe.problems import REWARDS
+from milepost.grading import sandbox
+from milepost.recipe import Data, Prompt, Recipe, eval_key
+from milepost.recipe.problems import MIX, REWARDS, Task
+from milepost.recipe.rewards import Grading, Rewards, task_of
 from milepost.store import Manifest, RunFolder, hash_file, hash_json, manifest_path, write_atomically
 from milepost.store.contents import Unchanged, hash_contents
 from milepost.tools.schemas import schemas_of
@@ -32,14 +36,56 @@ def prepare_evaluation(recipe: Recipe, name: str, run: RunFolder, model_dir: Pat
 
 
 def prepare_for(
-    recipe: Recipe, protocol: EvalSet | None, data: Data, path: Path, model_dir: Path | None, usual_split: str
+    recipe: Recipe, protocol: Task | None, data: Data, path: Path, model_dir: Path | None, usual_split: str
 ) -> bool:
-    """Prepare problems for a recipe's training or, with `protocol`, for an evaluation."""
-    reward, longest = (protocol and protocol.reward) or recipe.reward, protocol and protocol.max_tokens
+    """Prepare problems for a recipe's training or, with `protocol`, for one source or evaluation set."""
+    if data.source == MIX:
+        return _prepare_mix(recipe, path, model_dir)
+    tools, longest = (
+        recipe.tools_of(protocol),
+        (protocol and protocol.max_tokens) or recipe.rollout.max_tokens,
+    )
+    if "python" in tools.values() and recipe.grading.sandbox:
+        sandbox.require()
     return prepare(
-        data, path, recipe.prompt, reward, model_dir, usual_split, pinned_source(recipe, data),
-        longest or recipe.rollout.max_tokens, recipe.tools_of(protocol), bool(recipe.environment_of(protocol)),
+        data, path, recipe.prompt_of(protocol), recipe.reward_of(protocol), model_dir, usual_split,
+        pinned_source(recipe, data), longest, tools, bool(recipe.environment_of(protocol)), recipe.grading,
     )  # fmt: skip
+
+
+def _prepare_mix(recipe: Recipe, path: Path, model_dir: Path | None) -> bool:
+    """Prepare each source beside `path`, and join them there."""
+    if not recipe.mix:
+        raise UserError(f"There is no file {MIX}. To prepare a recipe's mix, give it with --recipe.")
+    files = {name: path.with_name(f"{path.stem}.{name}.jsonl") for name in sorted(recipe.mix)}
+    for name, file in files.items():
+        prepare_for(recipe, recipe.mix[name], recipe.mix[name], file, model_dir, "train")
+    made = {name: Manifest.read(manifest_path(file)) for name, file in files.items()}
+    inputs = {f"mix.{name}.source": each.inputs["source"] for name, each in made.items()}
+    inputs |= {file.name: made[name].outputs[file.name] for name, file in files.items()}
+    manifest = Manifest(step="prepare", settings={"source": ", ".join(files)}, inputs=inputs)
+    if _is_finished(path, manifest):
+        return False
+    problems = [
+        replace(problem, source=name) for name, file in files.items() for problem in read_problems(file)
+    ]
+    findings: dict[str, dict[str, Any]] = {}
+    for kind, found in (item for each in made.values() for item in each.details["findings"].items()):
+        findings[kind] = (
+            {key: findings[kind][key] + found[key] for key in found} if kind in findings else found
+        )
+    _write(path, manifest, problems, findings)
+    return True
+
+
+def _write(
+    path: Path, manifest: Manifest, problems: list[Problem], findings: dict[str, dict[str, Any]]
+) -> None:
+    manifest_path(path).unlink(missing_ok=True)
+    write_atomically(path, dump_problems(problems))
+    manifest.outputs = {path.name: hash_file(path)}
+    manifest.details = {"problems": len(problems), "findings": findings}
+    manifest.write(manifest_path(path))
 
 
 def pinned_source(recipe: Recipe, data: Data) -> str | None:
@@ -51,13 +97,14 @@ def prepare(
     data: Data,
     path: Path,
     prompt: Prompt,
-    reward: str,
+    reward: Rewards,
     model_dir: Path | None,
     usual_split: str = "train",
     expect: str | None = None,
     max_tokens: int = 0,
     tools: Mapping[str, str] | None = None,
     playing: bool = False,
+    grading: Grading | None = None,
 ) -> bool:
     """Write the problems of `data` to `path`. False if they were there already, from the same inputs.
 
@@ -79,7 +126,7 @@ def prepare(
         step="prepare",
         settings=data.model_dump(include=set(Data.model_fields))
         | prompt.as_settings()
-        | {"usual_split": usual_split, "reward": reward if reward in REWARDS else None}
+        | {"usual_split": usual_split, "reward": task_of(reward) if task_of(reward) in REWARDS else None}
         | ({"tools": hash_json(schemas)} if schemas else {})
         | ({"environment": True} if playing else {}),
         inputs={"source": contents} | ({"tokenizer": hash_tokenizer(model_dir)} if model_dir else {}),
@@ -90,7 +137,7 @@ def prepare(
     if chat and schemas:
         Template(chat := chat.with_tools(schemas)).check()
     problems = clean(
-        read_source(data, usual_split), data, prompt, reward, chat, findings, max_tokens, playing
+        read_source(data, usual_split), data, prompt, reward, chat, findings, max_tokens, playing, grading
     )
     reading.check()
     if not problems:
@@ -99,11 +146,7 @@ def prepare(
         warn(
             f"{data.source} has verl's settings for tools, and the recipe has none. Name them under `tools`."
         )
-    manifest_path(path).unlink(missing_ok=True)
-    write_atomically(path, dump_problems(problems))
-    manifest.outputs = {path.name: hash_file(path)}
-    manifest.details = {"problems": len(problems), "findings": findings.kinds}
-    manifest.write(manifest_path(path))
+    _write(path, manifest, problems, findings.kinds)
     say(f"Prepared {len(problems):,} problems from {data.source} in {path}.")
     for sentence in describe(findings.kinds):
         warn(sentence)

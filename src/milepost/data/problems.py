@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.errors import UserError
+from milepost.grading.verdicts import Attempt
 from milepost.store import manifest_path as manifest_path
 
 type Messages = list[dict[str, Any]]
@@ -20,6 +21,10 @@ class Problem:
     label: str
     row: dict[str, Any] = field(default_factory=dict)
     """The source's other columns, for a user's reward."""
+    source: str = ""
+    """Its source's name in a mix."""
+    plain: bool = False
+    """Whether its source has it as text in a column `prompt`, as a reward written for TRL then expects it."""
 
     @property
     def messages(self) -> Messages:
@@ -29,6 +34,14 @@ class Problem:
     def text(self) -> str:
         """What the user asks last."""
         return next(message["content"] for message in reversed(self.prompt) if message["role"] == "user")
+
+    def attempt(self, said: Messages, cut: bool, opened_thinking: bool) -> Attempt:
+        """Return what a reward needs. `said` is all that followed the prompt."""
+        response = next(each["content"] for each in reversed(said) if each["role"] == "assistant")
+        messages = [*self.prompt, *said]
+        return Attempt(
+            response, self.label, self.row, cut, opened_thinking, messages, len(self.prompt), self.plain
+        )
 
 
 def read_problems(path: Path) -> list[Problem]:
@@ -45,4 +58,5 @@ def read_problems(path: Path) -> list[Problem]:
 
 
 def dump_problems(problems: Iterable[Problem]) -> str:
-    return "".join(json.dumps(vars(problem), default=str) + "\n" for problem in problems)
+    rows = ({k: v for k, v in vars(each).items() if v or k not in ("source", "plain")} for each in problems)
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)

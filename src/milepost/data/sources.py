@@ -11,13 +11,15 @@ from milepost.data.rows import SUFFIXES, Row, file_kind, read_rows
 from milepost.data.splits import CARD, choose_files, is_data
 from milepost.errors import UserError
 from milepost.recipe import Data
-from milepost.recipe.problems import GENERATED, SHORT_NAMES
+from milepost.recipe.problems import GENERATED, MIX, SHORT_NAMES
 from milepost.store import hash_json
 from milepost.store.contents import hash_contents
 
 
 def resolve_source(name: str) -> str:
     """What was typed on a command line, as a loaded recipe would have it."""
+    if name == MIX:
+        return name
     if (path := Path(name).expanduser()).exists() and name not in GENERATED:
         return str(path.resolve())
     if name.lower() in (*GENERATED, *SHORT_NAMES):

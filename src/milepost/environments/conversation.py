@@ -51,7 +51,7 @@ class Conversation:
         self._added: Messages = []
         """Messages that the model has not been shown yet."""
         self._next: list[int] | None = None
-        self.episode = Episode(problem.id, prompt, problem.label, list(problem.prompt))
+        self.episode = Episode(problem.id, prompt, problem.label, list(problem.prompt), source=problem.source)
         self.graded: Grade | None = None
         self.failure: Exception | None = None
         """What the engine or the grader raised. It stops the run, even if the environment catches it."""
@@ -114,15 +114,14 @@ class Conversation:
         """Return what the recipe's `reward` gives the last reply."""
         if (grader := self._rules.grader) is None:
             return 0.0
-        problem, episode, thinking = self._problem, self.episode, self._rules.chat.opens_thinking
-        grade = grader.submit(
-            episode.text, problem.label, problem.row, cut=episode.truncated, opened_thinking=thinking
-        )
+        said, thinking = self.episode.messages[len(self._problem.prompt) :], self._rules.chat.opens_thinking
+        grade = grader.grade(self._problem.attempt(said, self.episode.truncated, thinking))
         try:
             self.graded = await asyncio.wrap_future(grade)
         except Exception as error:
             self.failure = error
             raise
+        self.episode.left_out |= self.graded.left_out
         return self.graded.reward
 
     def require_idle(self) -> None:

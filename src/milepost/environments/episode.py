@@ -38,6 +38,9 @@ class Episode:
     reward: float = 0.0
     parts: dict[str, float] = field(default_factory=dict)
     verdict: Verdict = Verdict.wrong
+    left_out: bool = False
+    """Whether it has no reward, and so no place in its group."""
+    source: str = ""
 
     def add_sampled(self, completion: Completion) -> None:
         """Append a completion. An earlier token keeps the experts that it had when the next was sampled."""

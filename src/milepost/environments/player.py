@@ -18,9 +18,10 @@ from milepost.data.template import Template
 from milepost.environments.conversation import Conversation, EpisodeOver, Rules
 from milepost.environments.episode import Episode
 from milepost.errors import UserError
-from milepost.grading import Grader, Verdict
+from milepost.grading import Grade, Grader, Verdict
 from milepost.recipe import EvalSet, Recipe, load_function
 from milepost.recipe.imports import is_installed
+from milepost.recipe.problems import Task
 from milepost.rollout.engine import Engine, Sampling, Session
 from milepost.rollout.waves import with_sessions
 from milepost.tools.schemas import load_tools
@@ -30,7 +31,7 @@ type Environment = Callable[[Problem, Conversation], Awaitable[Any]]
 _CORRECT = "correct"
 
 
-async def answer(problem: Problem, chat: Conversation) -> float:
+async def answer(problem: Problem, chat: Conversation) -> Grade | float:
     """Play the usual episode: the model uses tools until it answers, and the recipe's reward grades that."""
     reply = await chat.reply()
     while reply.tool_calls:
@@ -39,25 +40,29 @@ async def answer(problem: Problem, chat: Conversation) -> float:
         await chat.use_tools(reply)
         reply = await chat.reply()
     chat.end()
-    return await chat.grade()
+    await chat.grade()
+    return chat.graded or 0.0
 
 
 class Player:
     def __init__(
-        self, recipe: Recipe, chat: Chat, grader: Grader | None, protocol: EvalSet | None = None
+        self, recipe: Recipe, chat: Chat, grader: Grader | None, protocol: Task | None = None
     ) -> None:
-        """Play by the recipe's rules or, with `protocol`, by that evaluation set's."""
-        rollout, own = recipe.rollout, protocol or recipe.rollout
-        tools, self.spec = load_tools(recipe.tools_of(protocol)), recipe.environment_of(protocol)
+        """Play by the recipe's rules or, with `protocol`, by a source's or an evaluation set's."""
+        rollout, own = recipe.rollout, protocol if isinstance(protocol, EvalSet) else recipe.rollout
+        tools, self.spec = (
+            load_tools(recipe.tools_of(protocol), recipe.grading),
+            recipe.environment_of(protocol),
+        )
         self.environment: Environment = load_function(self.spec) if self.spec else answer
         if not inspect.iscoroutinefunction(self.environment):
             raise UserError(f"The environment {self.spec} must be `async def NAME(problem, chat)`.")
         self.chat = chat.with_tools([tool.schema for tool in tools.values()]) if tools else chat
-        template, longest = Template(self.chat), own.max_tokens or rollout.max_tokens
+        template, longest = Template(self.chat), (protocol and protocol.max_tokens) or rollout.max_tokens
         stops = tuple(
             sorted({*template.stop_tokens, *(template.may_end(rollout.stop) if rollout.stop else ())})
         )
-        routes, context = rollout.routing_replay and not protocol, getattr(chat, "context", None)
+        routes, context = rollout.routing_replay and own is rollout, getattr(chat, "context", None)
         self.sampling = Sampling(longest, stops, own.temperature, own.top_p, own.top_k, routes, context)
         self.rules = Rules(
             self.chat,
@@ -71,17 +76,9 @@ class Player:
         )
 
     def play(self, engine: Engine, draws: Sequence[tuple[Problem, int]]) -> Iterator[tuple[int, Episode]]:
-        """Play an episode of each problem with its seed. Yield each with its index, as it ends."""
-        prompts = {key: self.chat.encode(problem) for key, problem in {p.id: p for p, _ in draws}.items()}
+        return play(engine, [(self, *draw) for draw in draws])
 
-        def start() -> Iterator[Any]:
-            sessions = with_sessions(engine).open([problem.id for problem, _ in draws])
-            for (problem, seed), session in zip(draws, sessions, strict=True):
-                yield self._episode(problem, prompts[problem.id], session, seed)
-
-        return as_finished(start)
-
-    async def _episode(
+    async def episode(
         self, problem: Problem, prompt: tuple[int, ...], session: Session, seed: int
     ) -> Episode:
         chat = Conversation(self.rules, problem, prompt, session, seed)
@@ -120,9 +117,29 @@ class Player:
         )
 
 
+def play(engine: Engine, draws: Sequence[tuple[Player, Problem, int]]) -> Iterator[tuple[int, Episode]]:
+    """Play an episode of each problem with its seed. Yield each with its index, as it ends."""
+    distinct = {(problem.source, problem.id): (player, problem) for player, problem, _ in draws}
+    prompts = {key: player.chat.encode(problem) for key, (player, problem) in distinct.items()}
+
+    def start() -> Iterator[Any]:
+        sessions = with_sessions(engine).open([problem.id for _, problem, _ in draws])
+        for (player, problem, seed), session in zip(draws, sessions, strict=True):
+            yield player.episode(problem, prompts[problem.source, problem.id], session, seed)
+
+    return as_finished(start)
+
+
 def _score(chat: Conversation, result: Any) -> None:
     """Record an environment's reward. Of a mapping, the parts are added up, and `correct` decides the verdict."""
     chat.require_idle()
+    if isinstance(result, Grade):
+        chat.episode.reward, chat.episode.parts, chat.episode.verdict = (
+            result.reward,
+            result.parts,
+            result.verdict,
+        )
+        return
     episode, parts = chat.episode, result if isinstance(result, Mapping) else {_CORRECT: result}
     if not parts or not all(
         isinstance(each, Real | np.bool_) and math.isfinite(each) for each in parts.values()

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
-from milepost.data.layouts import read_label
+from milepost.data import Problem
+from milepost.data.layouts import PROMPTS, read_label
 from milepost.data.rows import Row, read_rows
+from milepost.data.tasks import letter_of
 from milepost.errors import UserError
 from milepost.grading import Grade, Grader
 from milepost.grading.answers import ends_in_box, is_thinking
-from milepost.recipe.problems import REWARDS
+from milepost.recipe.rewards import MATHEMATICAL, REWARDS
 
 AHEAD = 1024
 """How many responses are being graded while the first is waited for."""
@@ -22,27 +24,36 @@ def grade_file(path: Path, reward: str) -> Iterator[tuple[Row, Grade]]:
     with Grader(reward) as grader:
         for row in read_rows(path, lambda names: "response" in map(_plain, names)):
             if any(cell not in ("", None) for cell in row.cells.values()):
-                waiting.append((row, _submit(grader, row, mathematical=reward in REWARDS)))
+                waiting.append((row, _submit(grader, row, reward)))
             if len(waiting) > AHEAD:
                 first, future = waiting.popleft()
                 yield first, future.result()
         yield from ((row, future.result()) for row, future in waiting)
 
 
-def _submit(grader: Grader, row: Row, *, mathematical: bool) -> Future[Grade]:
+def _submit(grader: Grader, row: Row, reward: str) -> Future[Grade]:
     cells = {_plain(name): cell for name, cell in row.cells.items()}
     columns = [name for name in ("answer", "label") if name in cells]
-    if len(columns) != 1 or not isinstance(response := cells.get("response"), str):
+    needs_label = reward in MATHEMATICAL or (len(columns) > 1 and reward not in REWARDS)
+    if (needs_label and len(columns) != 1) or not isinstance(response := cells.get("response"), str):
         raise UserError(
             f"{row.place}: a row needs a response, as text, and either an answer or a label. "
             f"Its columns are: {', '.join(row.cells):.400}."
         )
-    label = read_label(cells[columns[0]], row, tuple(columns), mathematical=mathematical)
+    if reward == "choice":
+        if not (label := letter_of(row)):
+            raise UserError(f"{row.place}: the row has no answer or label, as an option's letter or number.")
+    elif columns and reward != "code":
+        label = read_label(cells[columns[0]], row, tuple(columns), mathematical=reward in MATHEMATICAL)
+    else:
+        label = ""
     opened = _is_true(cells.get("opened_thinking"))
-    unfinished = ends_in_box(response) or is_thinking(response, opened)
+    unfinished = (reward != "code" and ends_in_box(response)) or is_thinking(response, opened)
     cut = _is_true(cells["cut"]) if "cut" in cells else unfinished
     others = {name: cell for name, cell in row.cells.items() if _plain(name) not in ("response", *columns)}
-    return grader.submit(response, label, others, cut=cut, opened_thinking=opened)
+    asked = next((cells[name] for name in PROMPTS if isinstance(cells.get(name), str)), None)
+    problem = Problem("", [{"role": "user", "content": asked}] if asked else [], label, others)
+    return grader.grade(problem.attempt([{"role": "assistant", "content": response}], cut, opened))
 
 
 def _plain(name: str) -> str:

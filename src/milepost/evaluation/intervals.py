@@ -32,30 +32,50 @@ def mean_score(shares: Sequence[float]) -> Score:
     return _score(fmean(shares), centre, Z * sqrt(spread), lowest=0.0)
 
 
-def paired_gain(before: Sequence[float], after: Sequence[float]) -> Score:
+def mean_reward(means: Sequence[float]) -> Score:
+    """Return Student's interval of one mean reward a problem. A reward has no ends at which to imagine problems."""
+    from scipy.special import stdtrit
+
+    margin = (
+        float(stdtrit(len(means) - 1, 0.975)) * sqrt(variance(means) / len(means)) if len(means) > 1 else 0.0
+    )
+    return Score(fmean(means), fmean(means) - margin, fmean(means) + margin)
+
+
+def paired_gain(before: Sequence[float], after: Sequence[float], shares: bool = True) -> Score:
     """Of the same problems in the same order. With one sample each, this is Bonett and Price's interval."""
-    return arm_difference([before], [after])
+    return arm_difference([before], [after], shares)
 
 
-def arm_difference(baseline: Sequence[Sequence[float]], arm: Sequence[Sequence[float]]) -> Score:
+def arm_difference(
+    baseline: Sequence[Sequence[float]], arm: Sequence[Sequence[float]], shares: bool = True
+) -> Score:
     """Of two [seeds, problems] tables. Both the problems and the seeds are taken to be drawn at random.
 
     The variance is that of the paired problems plus that of each side's mean over its seeds, and the
     degrees of freedom are Satterthwaite's. A side with one seed adds nothing, for nothing is known.
+    Without `shares` the values are rewards, which have no bounds.
     """
     by_problem = [[fmean(seeds) for seeds in zip(*side, strict=True)] for side in (baseline, arm)]
     differences = [after - before for before, after in zip(*by_problem, strict=True)]
-    centre, spread = _padded(differences, ends=(-1, 1), weight=1)
+    centre, spread = _padded(differences, ends=(-1, 1), weight=shares)
     seeded = [
         (variance(map(fmean, side)) / len(side), len(side) - 1) for side in (baseline, arm) if len(side) > 1
     ]
+    if not shares and (count := len(differences)) > 1:
+        spread, seeded = 0.0, [*seeded, (variance(differences) / count, count - 1)]
     spread += sum(part for part, _ in seeded)
     quantile = Z
     if doubt := sum(part**2 / freedom for part, freedom in seeded):
         from scipy.special import stdtrit
 
         quantile = float(stdtrit(spread**2 / doubt, 0.975))
-    return _score(fmean(differences), centre, quantile * sqrt(spread), lowest=-1.0)
+    margin = quantile * sqrt(spread)
+    return (
+        _score(fmean(differences), centre, margin, -1.0)
+        if shares
+        else Score(centre, centre - margin, centre + margin)
+    )
 
 
 def _padded(values: Sequence[float], ends: tuple[int, int], weight: float) -> tuple[float, float]:

@@ -57,7 +57,7 @@ def _as_prepared(recipe: Recipe, protocol: EvalSet, prepared: Path) -> tuple[Rec
     made_with = manifest.settings
     prompt = recipe.prompt.model_copy(update={key: made_with[key] for key in ("instruction", "system")})
     origin = {key: made_with[key] for key in ORIGIN}
-    return recipe.model_copy(update={"prompt": prompt}), protocol.model_copy(update=origin)
+    return recipe.model_copy(update={"prompt": prompt}), protocol.model_copy(update=origin | {"prompt": None})
 
 
 def _warn_of_context(chat: Chat, problems: Sequence[Problem], max_tokens: int) -> None:

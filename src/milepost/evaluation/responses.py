@@ -27,6 +27,7 @@ class Response:
     """With tools or an environment, all that followed the prompt."""
     settled: bool = False
     """Whether the episode itself gave the grade."""
+    parts: dict[str, float] | None = None
 
     @property
     def key(self) -> tuple[str, int]:
@@ -39,7 +40,8 @@ class Response:
 
 def dump_responses(responses: Iterable[Response]) -> str:
     rows = (
-        {k: v for k, v in vars(each).items() if v or k not in ("messages", "settled")} for each in responses
+        {k: v for k, v in vars(each).items() if v or k not in ("messages", "settled", "parts")}
+        for each in responses
     )
     return "".join(json.dumps(row, default=str) + "\n" for row in rows)
 

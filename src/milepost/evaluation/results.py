@@ -10,11 +10,11 @@ from typing import Any, Self
 
 from milepost.data import Problem, read_problems
 from milepost.errors import MilepostError, UserError
-from milepost.evaluation.intervals import Score, mean_score
+from milepost.evaluation.intervals import Score, mean_reward, mean_score
 from milepost.evaluation.metrics import accuracy, majority, pass_at
 from milepost.evaluation.responses import Response, dump_responses, read_responses
 from milepost.grading import Verdict
-from milepost.recipe.problems import REWARDS
+from milepost.recipe.rewards import CORRECT, MATHEMATICAL
 from milepost.store import MANIFEST, Manifest, hash_file, write_atomically
 from milepost.store.damage import describe, find_damage
 from milepost.store.run import PROBLEMS as PROBLEMS
@@ -70,24 +70,41 @@ class Evaluation:
 
     @cached_property
     def shares(self) -> dict[str, float]:
-        """The share of each problem's samples that are correct."""
+        """The share of each problem's samples that are correct or, where that means nothing, their mean reward."""
+        if not self.is_accuracy:
+            return {
+                problem: fmean(each.reward for each in samples) for problem, samples in self.samples.items()
+            }
         return {problem: accuracy(samples) for problem, samples in self.samples.items()}
 
     @cached_property
+    def is_accuracy(self) -> bool:
+        """Whether a part called `correct`, or a reward of only 0 and 1, says which responses are right."""
+        named = (self.manifest.settings.get("parts", ()), *(each.parts or () for each in self.responses))
+        return any(CORRECT in parts for parts in named) or not self.gives_partial_credit
+
+    @cached_property
     def scores(self) -> dict[str, Score]:
-        """`accuracy` and, with several samples, pass@k for k = 2, 4, ... and the majority's vote."""
+        """`accuracy` and, with several samples, pass@k for k = 2, 4, ... and the majority's vote. Or `mean reward`."""
+        if not self.is_accuracy:
+            return {"mean reward": mean_reward(list(self.shares.values()))}
         count = self.manifest.settings["samples"]
         metrics: dict[str, Callable[[list[Response]], float]] = {"accuracy": accuracy}
         for k in sorted({count, *(1 << power for power in range(count.bit_length()))} - {1}):
             metrics[f"pass@{k}"] = partial(pass_at, k)
-        if count > 1 and self.manifest.settings["reward"] in REWARDS and not self.has_environment:
+        if count > 1 and self._decided_by in (*MATHEMATICAL, "choice") and not self.has_environment:
             metrics[f"majority@{count}"] = majority
         groups = self.samples.values()
         return {name: mean_score([metric(group) for group in groups]) for name, metric in metrics.items()}
 
     @property
     def score(self) -> Score:
-        return self.scores["accuracy"]
+        return next(iter(self.scores.values()))
+
+    @property
+    def _decided_by(self) -> str:
+        settings = self.manifest.settings
+        return settings.get("parts", {}).get(CORRECT, {}).get("use", settings["reward"])
 
     @property
     def has_environment(self) -> bool:
@@ -108,4 +125,10 @@ class Evaluation:
             "cut_share": fmean(response.cut for response in self.responses),
             "mean_tokens": fmean(response.tokens for response in self.responses),
             "mean_reward": fmean(response.reward for response in self.responses),
-        }
+        } | ({"parts": self.part_means} if self.part_means else {})
+
+    @cached_property
+    def part_means(self) -> dict[str, float]:
+        given = [each.parts for each in self.responses if each.parts]
+        names = sorted({name for parts in given for name in parts})
+        return {name: fmean(parts[name] for parts in given if name in parts) for name in names}

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -18,10 +17,13 @@ from milepost.errors import UserError
 from milepost.evaluation.intervals import Score
 from milepost.evaluation.responses import Response, dump_responses, read_responses
 from milepost.evaluation.results import ORIGIN, PROBLEMS, RESPONSES, STARTED, Evaluation
+from milepost.evaluation.rewards import described, hash_reward, own_copy, recorded
+from milepost.evaluation.rewards import kept_reward as kept_reward
 from milepost.grading import Grade, Grader, Verdict
 from milepost.recipe import EvalSet, Recipe
-from milepost.recipe.functions import copy_function, find_copy, hash_function
-from milepost.recipe.problems import REWARDS, TOOLS
+from milepost.recipe.functions import hash_function
+from milepost.recipe.problems import TOOLS
+from milepost.recipe.rewards import MATHEMATICAL, Judging, Rewards, task_of
 from milepost.rollout.engine import Engine, sample_seed
 from milepost.rollout.flags import further_options
 from milepost.store import MANIFEST, Manifest, hash_json, locked, write_atomically
@@ -69,12 +71,14 @@ def evaluate(
         settings=_sampling_settings(protocol, recipe),
         inputs={"prompts": hash_json(prompts)} | ({"model": model} if model else {}),
     )
-    reward = protocol.reward or recipe.reward
+    reward = recipe.reward_of(protocol)
     by_id = _labelled(problems, reward)
     keys = [(problem.id, index) for problem in problems for index in range(protocol.samples)]
     with locked(folder), ExitStack() as stack:
         kept = _resume(folder, started, keys)
-        grader = stack.enter_context(Grader(copy := _own_copy(reward, folder)))
+        grader = stack.enter_context(
+            Grader(copy := own_copy(reward, folder), recipe.grading, recipe.judge, folder)
+        )
         player.rules = replace(player.rules, grader=grader if player.spec else None)
         write_atomically(folder / PROBLEMS, dump_problems(problems))
         grading = {old.key: _submit(grader, old, by_id) for old in kept}
@@ -86,7 +90,7 @@ def evaluate(
                     grading[new.key] = _submit(grader, new, by_id)
         graded = [_graded(*grading[key]) for key in keys]
         started.settings |= protocol.model_dump(include={"samples", *ORIGIN})
-        return _finish(folder, started, reward, copy, problems, graded)
+        return _finish(folder, started, described(reward), hash_reward(copy, recipe.judge), problems, graded)
 
 
 def regrade(folder: Path, reward: str | None = None) -> Evaluation:
@@ -94,33 +98,18 @@ def regrade(folder: Path, reward: str | None = None) -> Evaluation:
     old = Evaluation.read(folder)
     if old.has_environment:
         raise UserError(f"An environment scored the episodes in {folder} as it played them. Evaluate again.")
-    spec = reward or old.manifest.settings["reward"]
-    # The user's file may have gone, and a run's copy moves with the run.
-    is_gone = not reward and ".py:" in spec and not Path(spec.rpartition(":")[0]).exists()
-    source = (is_gone and kept_reward(folder, old.manifest.inputs["reward"])) or spec
-    by_id = _labelled(old.problems, spec)
-    with locked(folder), Grader(copy := _own_copy(source, folder)) as grader:
+    source = reward or recorded(old.manifest, folder)
+    by_id, kept = _labelled(old.problems, source), old.manifest.settings.keys() & {"reward", "parts"}
+    settings = described(reward) if reward else {key: old.manifest.settings[key] for key in kept}
+    with locked(folder), Grader(copy := own_copy(source, folder)) as grader:
         grading = [_submit(grader, response, by_id) for response in old.responses]
-        return _finish(folder, old.manifest, spec, copy, old.problems, [_graded(*pair) for pair in grading])
+        graded = [_graded(*pair) for pair in grading]
+        return _finish(folder, old.manifest, settings, hash_reward(copy, Judging()), old.problems, graded)
 
 
-def kept_reward(folder: Path, digest: str) -> str | None:
-    """Return the copy of a reward that an evaluation keeps, or that its run does."""
-    homes = (folder, *folder.resolve().parents[2:3])
-    return find_copy((copy for home in homes for copy in sorted(home.glob("code/*"))), digest)
-
-
-def _own_copy(reward: str, folder: Path) -> str:
-    """Return the reward as a copy, which no edit can reach while it grades."""
-    if reward in REWARDS:
-        return reward
-    digest = hash_function(reward)
-    return kept_reward(folder, digest) or copy_function(reward, folder / "code" / digest[:8], digest)
-
-
-def _labelled(problems: Sequence[Problem], reward: str) -> dict[str, Problem]:
+def _labelled(problems: Sequence[Problem], reward: Rewards) -> dict[str, Problem]:
     """By id. Prepared for a user's reward, a label may still be a whole worked solution."""
-    if reward in REWARDS:
+    if task_of(reward) in MATHEMATICAL:
         problems = [replace(p, label=marked_answer(p.label) or p.label) for p in problems]
     return {problem.id: problem for problem in problems}
 
@@ -141,7 +130,7 @@ def _sampling_settings(protocol: EvalSet, recipe: Recipe) -> dict[str, Any]:
     return {
         "max_tokens": protocol.max_tokens or recipe.rollout.max_tokens,
         **protocol.model_dump(include={"temperature", "top_p", "top_k"}),
-        **recipe.prompt.as_settings(),
+        **recipe.prompt_of(protocol).as_settings(),
         "engine": recipe.rollout.engine,
         "precision": recipe.train.precision,
         **numerical_options(options),
@@ -162,7 +151,9 @@ def _episode_settings(protocol: EvalSet, recipe: Recipe) -> dict[str, Any]:
         # It may call the reward while it plays, so kept episodes cannot take another one.
         reward = protocol.reward or recipe.reward
         settings["environment"] = hash_function(environment)
-        settings["environment_reward"] = reward if reward in REWARDS else hash_function(reward)
+        settings["environment_reward"] = (
+            reward if reward in MATHEMATICAL else hash_reward(reward, recipe.judge)
+        )
     return settings
 
 
@@ -209,7 +200,9 @@ def _play(
             response = replace(response, messages=episode.messages[len(draws[index][0].prompt) :])
         # A reward cannot judge an environment's episode again, nor one that ended before its answer.
         if player.spec or episode.unanswered:
-            response = replace(response, verdict=episode.verdict, reward=episode.reward, settled=True)
+            response = replace(
+                response, verdict=episode.verdict, reward=episode.reward, parts=episode.parts, settled=True
+            )
         yield response
         if monotonic() - told > PROGRESS_SECONDS:
             told = monotonic()
@@ -221,32 +214,32 @@ def _submit(
 ) -> tuple[Response, Future[Grade]]:
     if sample.settled and sample.verdict:
         done: Future[Grade] = Future()
-        done.set_result(Grade(sample.reward, sample.verdict))
+        done.set_result(Grade(sample.reward, sample.verdict, parts=sample.parts or {}))
         return sample, done
     problem = problems[sample.problem]
-    future = grader.submit(
-        sample.response, problem.label, problem.row, cut=sample.cut, opened_thinking=sample.opened_thinking
-    )
+    said = sample.messages or [{"role": "assistant", "content": sample.response}]
+    future = grader.grade(problem.attempt(said, sample.cut, sample.opened_thinking))
     return replace(sample, label=problem.label), future
 
 
 def _graded(sample: Response, future: Future[Grade]) -> Response:
     grade = future.result()
-    return replace(sample, verdict=grade.verdict, reward=grade.reward, final_answer=grade.answer)
+    return replace(
+        sample, verdict=grade.verdict, reward=grade.reward, final_answer=grade.answer, parts=grade.parts
+    )
 
 
 def _finish(
     folder: Path,
     sampled: Manifest,
-    reward: str,
-    copy: str,
+    reward: dict[str, Any],
+    grader: str,
     problems: Sequence[Problem],
     responses: list[Response],
 ) -> Evaluation:
-    grader = hash_json([reward, version("milepost")]) if reward in REWARDS else hash_function(copy)
     manifest = Manifest(
         step="evaluate",
-        settings=sampled.settings | {"reward": reward},
+        settings={key: value for key, value in sampled.settings.items() if key != "parts"} | reward,
         inputs=sampled.inputs | {"reward": grader},
     )
     evaluation = Evaluation(manifest, problems, responses)

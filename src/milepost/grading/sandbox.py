@@ -19,7 +19,7 @@ from milepost.errors import UserError
 MEMORY_BYTES = 1 << 30
 OUTPUT_BYTES = 16 << 20
 WALL_FACTOR = 4
-"""A program's limit is of processor time, so a busy machine changes no verdict. By the clock it has this many times that."""
+"""A limit is of processor time, so a busy machine changes no verdict. By the clock it is this many times as long."""
 
 _LIMITS = """
 import resource as r

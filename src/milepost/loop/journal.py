@@ -116,7 +116,7 @@ class Journal:
     def _show(self, row: dict[str, Any]) -> None:
         shown = [f"{name} {row[name]:{style}}" for name, style in _SHOWN.items() if row.get(name) is not None]
         shown += [
-            f"{name} {value:.1%}"
+            f"{name} {value:.3f}"
             for name, value in row.items()
             if name.startswith("eval/") and value is not None
         ]

@@ -4,7 +4,11 @@ import inspect
 from collections.abc import Iterator
 from pathlib import Path
 
+from milepost.errors import UserError
 from milepost.recipe import AnyRecipe, Recipe, load_function, run_record
+from milepost.recipe.functions import require_defined
+from milepost.recipe.references import references
+from milepost.recipe.rewards import parts_of, uses
 from milepost.store import MANIFEST, Manifest, RunFolder
 from milepost.tools.schemas import load_tools
 
@@ -47,6 +51,34 @@ def _rl_problems(recipe: Recipe) -> Iterator[str]:
         yield "model.fp8_source is set, and rollout.fp8 is off; turn that on, or remove model.fp8_source."
 
 
+def reward_problems(recipe: Recipe) -> Iterator[str]:
+    for reference in (each for each in references(recipe) if each.kind == "function"):
+        try:
+            require_defined(reference.value)
+        except UserError as error:
+            yield f"{reference.setting}: {error}"
+    parts = [part for task in recipe.tasks for part in parts_of(recipe.reward_of(task)).values()]
+    if judged := [part for part in parts if part.use == "judge"]:
+        needed: dict[str, object] = {"url": recipe.judge.url, "model": recipe.judge.model}
+        needed |= {"rubric": recipe.judge.rubric or all(part.rubric for part in judged)}
+        yield from (
+            f"The reward judge needs judge.{key}; set it." for key, value in needed.items() if not value
+        )
+    runs_code = "code" in (part.use for part in parts) or any(
+        "python" in recipe.tools_of(t).values() for t in recipe.tasks
+    )
+    if runs_code and recipe.grading.sandbox:
+        try:
+            from milepost.grading import sandbox
+
+            sandbox.require()
+        except UserError as error:
+            yield str(error)
+    for name, source in recipe.mix.items():
+        if (source.max_tokens or 0) > recipe.rollout.max_tokens:
+            yield f"mix.{name}.max_tokens is above rollout.max_tokens, by which memory is planned; raise that."
+
+
 def _branch_problems(recipe: AnyRecipe, checkpoint: Path) -> Iterator[str]:
     details, steps = Manifest.read(checkpoint / MANIFEST).details, recipe.train.steps
     if not (details.get("state") or details.get("updates")):
@@ -68,7 +100,7 @@ def function_problems(recipe: Recipe) -> Iterator[str]:
     wanted = [
         (f"algorithm.{key}", getattr(recipe.algorithm, key), arguments) for key, arguments in calls.items()
     ]
-    protocols = (None, *recipe.eval.values())
+    protocols = recipe.tasks
     wanted += [
         ("environment", spec, "problem, chat")
         for spec in dict.fromkeys(map(recipe.environment_of, protocols))
@@ -96,12 +128,19 @@ def template_problems(recipe: Recipe, folder: Path) -> Iterator[str]:
             *folder.glob("chat_template.json"),
         ]
     )
-    if any(map(recipe.tools_of, (None, *recipe.eval.values()))) and not any(
+    if any(map(recipe.tools_of, recipe.tasks)) and not any(
         b"tools" in each.read_bytes() for each in templates
     ):
         yield "The chat template would not show the tools to the model; set prompt.template_file (chatml works)."
-    rewards = {"reward": recipe.reward} | {f"eval.{name}.reward": s.reward for name, s in recipe.eval.items()}
-    for key in (key for key, reward in rewards.items() if reward == "deepscaler"):
+    rewards = (
+        {"reward": recipe.reward} if any(task is None or not task.reward for task in recipe.tasks) else {}
+    )
+    rewards |= {
+        f"{key}.{name}.reward": task.reward
+        for key in ("mix", "eval")
+        for name, task in getattr(recipe, key).items()
+    }
+    for key in (key for key, reward in rewards.items() if reward and "deepscaler" in uses(reward)):
         files = [file for pattern in ("tokenizer*.json", "chat_template*") for file in folder.glob(pattern)]
         files += [Path(recipe.prompt.template_file)] if recipe.prompt.template_file else []
         reason = None

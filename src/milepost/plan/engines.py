@@ -100,7 +100,10 @@ def config_problems(recipe: Recipe, config: dict[str, Any]) -> Iterator[str]:
         yield f"The model is stored in FP8, so {rollout.engine} takes only FP8 updates; {remedy}."
     if not ((window := ignored_window(config, rollout.engine)) and context and window < context):
         return
-    sets = [("data", recipe.data.max_prompt_tokens, rollout.max_tokens)]
+    sets = [
+        (f"mix.{n}", s.max_prompt_tokens, s.max_tokens or rollout.max_tokens) for n, s in recipe.mix.items()
+    ]
+    sets = sets or [("data", recipe.data.max_prompt_tokens, rollout.max_tokens)]
     sets += [
         (f"eval.{n}", s.max_prompt_tokens, s.max_tokens or rollout.max_tokens) for n, s in recipe.eval.items()
     ]

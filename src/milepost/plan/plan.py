@@ -77,12 +77,13 @@ def make_plan(
         )
     if not isinstance(recipe, Recipe):
         return plan
+    plan.problems += (faults := list(advice.reward_problems(recipe)))
     plan.problems += engines.config_problems(recipe, config) if config else ()
     if folder and any(folder.glob("tokenizer*")):
         plan.problems += advice.template_problems(recipe, folder)
     else:
         plan.skipped.append("The tokenizer is not here yet: whether the reward and the chat template agree.")
-    plan.problems += advice.function_problems(recipe) if folder else ()
+    plan.problems += advice.function_problems(recipe) if folder and not faults else ()
     return plan
 
 

@@ -1,8 +1,10 @@
 """The user's own functions: finding them, loading them, and hashing and copying their code."""
 
 import importlib.util
+import re
 import shutil
 from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -119,3 +121,15 @@ def _code_of(file: Path) -> Code:
         return find_code(file)
     modules = {name: Path(path) for name, path in manifest.details["modules"].items()}
     return Code({Path(name): root / name for name in manifest.outputs}, modules)
+
+
+def require_defined(spec: str) -> None:
+    """Refuse a function's name that its file does not have, without running the file."""
+    source, name = (file := function_file(spec)).read_bytes(), spec.rpartition(":")[2]
+    if name.encode() not in re.findall(rb"\w+", source) and not re.search(
+        rb"import \*|__getattr__|globals\(", source
+    ):
+        close = get_close_matches(name, re.findall(r"def (\w+)", source.decode(errors="replace")), n=1)
+        raise UserError(
+            f"{file} has no function {name}." + "".join(f" Did you mean {each}?" for each in close)
+        )

@@ -113,5 +113,8 @@ def _differences(section: BaseModel) -> dict[str, Any]:
         value = getattr(section, name)
         if Operational in field.metadata or value == field.default:
             continue
-        found[name] = _differences(value) if isinstance(value, BaseModel) else values[name]
+        if isinstance(value, dict) and value and all(isinstance(each, BaseModel) for each in value.values()):
+            found[name] = {key: _differences(each) for key, each in value.items()}
+        else:
+            found[name] = _differences(value) if isinstance(value, BaseModel) else values[name]
     return found

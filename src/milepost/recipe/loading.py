@@ -175,10 +175,15 @@ def _lineage(path: Path, folders: Sequence[Path]) -> list[Document]:
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any], keys: Keys = ()) -> dict[str, Any]:
-    """Mappings merge key by key. `null` removes an evaluation set or a line of a sweep, or all of them."""
+    """Mappings merge key by key. `null` removes an evaluation set, a source, a part of a reward or a sweep's line."""
     merged = dict(base)
+    for one, other in (("mix", "data"), ("data", "mix")) if not keys else ():
+        if changes.get(one) and other not in changes:  # Either takes the place of an inherited other.
+            merged.pop(other, None)
     for key, value in changes.items():
-        if value is None and (*keys, key)[0] in ("eval", "sweep") and len(keys) < 2:
+        if (value is None and (*keys, key)[0] in ("eval", "sweep", "mix") and len(keys) < 2) or (
+            value is None and keys[-1:] == ("reward",)
+        ):
             merged.pop(key, None)
         elif isinstance(value, dict):
             merged[key] = _merge(_as_mapping(merged.get(key), (*keys, key)), value, (*keys, key))
@@ -192,9 +197,11 @@ def _merge(base: dict[str, Any], changes: dict[str, Any], keys: Keys = ()) -> di
 
 def _as_mapping(value: Any, keys: Keys) -> dict[str, Any]:
     """Return the settings below a key. A list of tools counts as the mapping that it stands for."""
-    if keys == ("tools",) or (keys[:1], keys[2:]) == (("eval",), ("tools",)):
+    if keys == ("tools",) or (keys[:1] in (("eval",), ("mix",)) and keys[2:] == ("tools",)):
         with suppress(ValueError):
             value = tools_by_name(value)
+    if keys[-2:-1] == ("reward",) and isinstance(value, str):
+        return {"use": value}
     return value if isinstance(value, dict) else {}
 
 

@@ -34,9 +34,10 @@ def json_schema() -> dict[str, Any]:
     keys = definitions.pop("Recipe")["properties"] | definitions.pop("Pretraining")["properties"]
     for definition in definitions.values():
         definition.pop("required", None)
-    [(pattern, each_set)] = keys["eval"]["patternProperties"].items()
-    keys["eval"]["patternProperties"][pattern] = {"anyOf": [each_set, {"type": "null"}]}
-    keys["eval"]["type"] = keys["sweep"]["type"] = ["object", "null"]
+    for name in ("eval", "mix"):
+        [(pattern, each)] = keys[name]["patternProperties"].items()
+        keys[name]["patternProperties"][pattern] = {"anyOf": [each, {"type": "null"}]}
+    keys["eval"]["type"] = keys["mix"]["type"] = keys["sweep"]["type"] = ["object", "null"]
     extends = {"type": "string", "description": "The name or file of the recipe that this one changes."}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

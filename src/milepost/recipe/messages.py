@@ -1,5 +1,6 @@
 """pydantic's findings, as messages that name the file, the line and the likely fix."""
 
+import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import get_args, get_origin
@@ -9,13 +10,24 @@ from pydantic_core import ErrorDetails
 
 from milepost.recipe.document import Keys
 from milepost.recipe.pretraining import Pretraining
+from milepost.recipe.rewards import Part
 from milepost.recipe.schema import Recipe
 
 
 def explain(error: ValidationError, origins: dict[Keys, str], file: str, root: type[BaseModel]) -> str:
     lines = []
     for finding in error.errors():
-        keys = tuple(map(str, finding["loc"]))
+        # For a setting that takes several forms, pydantic reports on each, and puts its name among the keys.
+        forms = [
+            key
+            for key in finding["loc"]
+            if key == "str" or re.match(r"(dict|function-\w+|literal)\[|constrained-", str(key))
+        ]
+        if forms and (
+            (forms[0] == "str" and isinstance(finding["input"], dict)) or str(forms[0]).startswith("literal")
+        ):
+            continue
+        keys = tuple(str(key) for key in finding["loc"] if key not in forms)
         where = next((origins[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in origins), file)
         lines.append(f"{where}: {_describe(keys, finding, root)}")
     return "\n".join(lines)
@@ -32,16 +44,27 @@ def _describe(keys: Keys, finding: ErrorDetails, root: type[BaseModel]) -> str:
             return f"{name} is {value!r}, but should hold settings, each as `key: value`."
         case "string_pattern_mismatch" if keys[-1] == "[key]":
             return f"{name}: a name may have letters, digits, `_`, `.` and `-`."
+        case "string_pattern_mismatch" if (
+            keys[0] == "judge"
+        ):  # The value may be a key that was put there in error.
+            wanted = "an http address with no password or query" if keys[1] == "url" else "a variable's name"
+            return f"{name} should be {wanted}."
         case "string_pattern_mismatch":
             return f"{name} is {value!r}, but should name a function, as module:function."
         case "string_type" if isinstance(value, int | float):
             return f"{name} is {value!r}, but should be text. Put it in quotes."
     reason = finding["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{name} is {value!r}, but {reason}." if reason.startswith("should") else f"{name}: {reason}."
+    return (
+        f"{name} is {value!r}, but {reason}."
+        if reason.startswith("should")
+        else f"{name}: {reason}.".removeprefix(": ")
+    )
 
 
 def _suggest(keys: Keys, root: type[BaseModel]) -> str:
-    section = ("eval", "*") if keys[0] == "eval" else keys[:-1]
+    if keys[-3:-2] == ("reward",):
+        return f"A part has {', '.join(Part.model_fields)}."
+    section = (keys[0], "*", *keys[2:-1]) if keys[0] in ("eval", "mix") else keys[:-1]
     known = list(_settings(root))
     other = Pretraining if root is Recipe else Recipe
     if len(keys) == 1 and keys[0] in other.model_fields:

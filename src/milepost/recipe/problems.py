@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from milepost.recipe.rewards import REWARDS as REWARDS
-from milepost.recipe.section import AnyCase, Count, Function, NonNegative, Section, Share
+from milepost.recipe.rewards import Rewards
+from milepost.recipe.section import AnyCase, Count, Function, NonNegative, Positive, Section, Share
 from milepost.store import hash_file
 
 GENERATED = ("arithmetic",)
@@ -20,6 +21,8 @@ SHORT_NAMES = {
     "math-500": "HuggingFaceH4/MATH-500",
 }
 
+MIX = "mix"
+"""What `data.source` is in a recipe with a mix."""
 TOOLS = {"calculator": "milepost.tools.calculator:calculator", "python": "milepost.tools.python:python"}
 
 
@@ -60,25 +63,43 @@ class Data(Section):
     """Whether a longer prompt is dropped and listed, or is an error."""
 
 
-class EvalSet(Data):
+class Wording(Section):
+    instruction: str | None = None
+    """In place of `prompt.instruction`. An empty one takes that away."""
+    system: str | None = None
+    """In place of `prompt.system`."""
+
+
+class Task(Data):
+    """Problems that may be posed, played and rewarded in their own way."""
+
+    reward: Rewards | None = None
+    """How responses are graded. By default the recipe's reward."""
+    tools: Tools | None = None
+    """By default the recipe's tools. `[]` takes them away."""
+    environment: Function | Literal[False] | None = None
+    """By default the recipe's environment. `false` takes it away."""
+    prompt: Wording | None = None
+    max_tokens: Count | None = None
+    """The longest response. By default `rollout.max_tokens`."""
+
+
+class Source(Task):
+    weight: Positive = 1.0
+    """Its share of the prompts, relative to the other sources'."""
+
+
+class EvalSet(Task):
     too_long: TooLong = "error"
     """Whether a longer prompt is an error, or is dropped, which makes the set another benchmark."""
     samples: Count = 1
     """Responses a problem."""
-    max_tokens: Count | None = None
-    """The longest response. By default `rollout.max_tokens`."""
     temperature: NonNegative = 1.0
     """0 takes the likeliest token."""
     top_p: Share = 1.0
     """Sample among the likeliest tokens that hold this share of the probability."""
     top_k: Count | None = None
     """Sample among this many likeliest tokens."""
-    reward: str | None = None
-    """How responses are graded. By default the recipe's reward."""
-    tools: Tools | None = None
-    """By default the recipe's tools. `[]` takes them away."""
-    environment: Function | Literal[False] | None = None
-    """By default the recipe's environment. `false` takes it away."""
 
 
 class Prompt(Section):

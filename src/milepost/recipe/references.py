@@ -13,7 +13,7 @@ from milepost.recipe.blends import find_set
 from milepost.recipe.document import Keys
 from milepost.recipe.functions import function_file, module_path
 from milepost.recipe.pretraining import BYTES, MOCK, Pretraining
-from milepost.recipe.problems import GENERATED, REWARDS, SHORT_NAMES, TOOLS
+from milepost.recipe.problems import GENERATED, REWARDS, SHORT_NAMES, TOOLS, Data, Task
 from milepost.recipe.schema import Pin, Recipe, Training
 from milepost.store import MANIFEST
 
@@ -96,27 +96,34 @@ def references(recipe: Training) -> Iterator[Reference]:
 
 
 def _problems_and_functions(recipe: Recipe) -> Iterator[Reference]:
-    sources: dict[Keys, str] = {("data", "source"): recipe.data.source}
-    functions: dict[Keys, str | None] = {("reward",): recipe.reward, ("environment",): recipe.environment}
-    functions |= {("tools", name): spec for name, spec in recipe.tools.items()}
+    tasks: dict[Keys, Task] = {("mix", name): source for name, source in recipe.mix.items()}
+    tasks |= {("eval", name): protocol for name, protocol in recipe.eval.items()}
+    sources: dict[Keys, Data] = {} if recipe.mix else {("data",): recipe.data}
+    for keys, data in (sources | tasks).items():
+        yield from [] if data.source in GENERATED else [Reference((*keys, "source"), "dataset", data.source)]
+    yield from _functions((), recipe)
     for name in ("advantage", "policy_loss", "group_filter"):
-        functions["algorithm", name] = getattr(recipe.algorithm, name)
-    for name, protocol in recipe.eval.items():
-        sources["eval", name, "source"] = protocol.source
-        functions["eval", name, "reward"] = protocol.reward
-        functions["eval", name, "environment"] = protocol.environment or None
-        functions |= {("eval", name, "tools", tool): spec for tool, spec in (protocol.tools or {}).items()}
-    yield from (
-        Reference(keys, "dataset", value) for keys, value in sources.items() if value not in GENERATED
-    )
-    for keys, function in functions.items():
-        if function is not None and function not in _built_in(keys):
-            yield Reference(keys, "function", function)
+        if function := getattr(recipe.algorithm, name):
+            yield Reference(("algorithm", name), "function", function)
+    for keys, task in tasks.items():
+        yield from _functions(keys, task)
+
+
+def _functions(keys: Keys, section: Recipe | Task) -> Iterator[Reference]:
+    named: dict[Keys, Any] = {("reward",): section.reward, ("environment",): section.environment}
+    if isinstance(section.reward, dict):
+        named |= {("reward",): None} | {
+            ("reward", name, "use"): part.use for name, part in section.reward.items()
+        }
+    named |= {("tools", name): spec for name, spec in (section.tools or {}).items()}
+    for own, function in named.items():
+        if function and function not in _built_in((*keys, *own)):
+            yield Reference((*keys, *own), "function", function)
 
 
 def _built_in(keys: Keys) -> Collection[str]:
-    is_tool = keys[-2:-1] == ("tools",) and len(keys) != 3
-    return TOOLS if is_tool else () if keys[-1] == "environment" else REWARDS
+    setting = keys[2] if keys[0] in ("eval", "mix") else keys[0]
+    return TOOLS if setting == "tools" else REWARDS if setting == "reward" else ()
 
 
 def setting(recipe: Training, keys: Keys) -> Any:

@@ -5,9 +5,10 @@ A default never changes, because a run's ID is the hash of the settings that dif
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from milepost.recipe.problems import Data, EvalSet, Prompt, Tools
+from milepost.recipe.problems import MIX, Data, EvalSet, Prompt, Source, Task, Tools
+from milepost.recipe.rewards import Grading, Judging, Rewards
 from milepost.recipe.rollout import Rollout as Rollout
 from milepost.recipe.section import (
     AnyCase,
@@ -77,6 +78,8 @@ class Algorithm(Section):
     """The largest weight of truncated importance sampling."""
     resample: Whole = 0
     """How many further rounds of prompts may be drawn to replace groups that the filter drops."""
+    retire_after: Count | None = None
+    """A problem is no longer drawn once this many of its groups in a row were all correct."""
     overlong: Overlong | None = None
     """DAPO's penalty for responses near the length limit."""
     advantage: Function | None = None
@@ -262,9 +265,12 @@ class Recipe(Training):
     """Reinforcement learning."""
 
     data: Data
+    mix: dict[Name, Source] = {}
     prompt: Prompt = Prompt()
-    reward: str = "math"
-    """`math`, `last_number`, `deepscaler`, `gsm8k`, or your own function."""
+    reward: Rewards = "math"
+    """`math`, `last_number`, `deepscaler`, `gsm8k`, `choice`, `code`, `judge`, your own function, or parts."""
+    grading: Grading = Grading()
+    judge: Judging = Judging()
     tools: Tools = {}
     """What the model may call: `calculator`, or typed functions of your own."""
     environment: Function | None = None
@@ -274,11 +280,36 @@ class Recipe(Training):
     eval: Annotated[dict[Name, EvalSet], Operational] = {}
     guards: Annotated[Guards, Operational] = Guards()
 
-    def tools_of(self, protocol: EvalSet | None) -> dict[str, str]:
-        """Return an evaluation set's tools or, for None, those of training."""
+    @model_validator(mode="before")
+    @classmethod
+    def _one_kind_of_data(cls, settings: Any) -> Any:
+        if not (isinstance(settings, dict) and settings.get("mix")):
+            return settings
+        if settings.get("data") not in (None, {"source": MIX}, Data(source=MIX).model_dump()):
+            raise ValueError("mix takes the place of data. Remove one of them")
+        return settings | {"data": {"source": MIX}}
+
+    @property
+    def sources(self) -> dict[str, Task | None]:
+        """The sources of the mix by their names or, without a mix, None under an empty name."""
+        return dict(sorted(self.mix.items())) or {"": None}
+
+    @property
+    def tasks(self) -> list[Task | None]:
+        return [*self.sources.values(), *self.eval.values()]
+
+    def reward_of(self, protocol: Task | None) -> Rewards:
+        return (protocol and protocol.reward) or self.reward
+
+    def prompt_of(self, protocol: Task | None) -> Prompt:
+        own = protocol.prompt.model_dump(exclude_none=True) if protocol and protocol.prompt else {}
+        return self.prompt.model_copy(update=own)
+
+    def tools_of(self, protocol: Task | None) -> dict[str, str]:
+        """Return the tools of a source or an evaluation set or, for None, the recipe's."""
         return self.tools if protocol is None or protocol.tools is None else protocol.tools
 
-    def environment_of(self, protocol: EvalSet | None) -> str | None:
+    def environment_of(self, protocol: Task | None) -> str | None:
         return (
             self.environment
             if protocol is None or protocol.environment is None

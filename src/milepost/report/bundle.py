@@ -156,7 +156,8 @@ def _add_code(run: Run, files: dict[str, bytes]) -> dict[str, str]:
     for name, result in run.results.items():
         # The reward that gave the score, which after `regrade` is not the recipe's.
         spec, digest = result.after.manifest.settings["reward"], result.after.manifest.inputs["reward"]
-        if spec not in REWARDS and digest not in (known for _, known in functions.values()):
+        is_function = spec not in REWARDS and "parts" not in result.after.manifest.settings
+        if is_function and digest not in (known for _, known in functions.values()):
             after = run.folder.evaluation(run.keys[name], run.recipe.train.last_step)
             if replaced := functions.get(key := f"eval.{name}.reward"):
                 functions[f"{key}-of-recipe"] = replaced

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,8 @@ CURVES = {
     "reward": "Reward",
     "length": "Response length, tokens",
     "cut_share": "Responses cut off",
+    "left_out": "Samples without a reward",
+    "retired": "Retired problems",
     "turns": "Turns an episode",
     "tool_calls": "Tool calls an episode",
     "tool_errors": "Failed tool calls an episode",
@@ -32,6 +35,11 @@ CURVES = {
     "kl": "KL from the starting model",
     "loss_scale": "Loss scale",
     "tflops": "TFLOP/s a device",
+}
+GROUPS = {
+    "reward/(.+)": "Reward by part",
+    "source/(.+)/reward": "Reward by source",
+    "source/(.+)/share": "Share by source",
 }
 MARKED_POINTS = 40
 
@@ -73,6 +81,12 @@ def charts(run: Run) -> Iterator[Chart]:
     for key, title in CURVES.items():
         if series := _series(metrics, key):
             yield _chart(title, partial(_curve, series, key in ("cut_share", "equal_groups")))
+    keys = sorted({key for row in metrics for key in row})
+    for pattern, title in GROUPS.items():
+        if lines := {
+            found[1]: _series(metrics, key) for key in keys if (found := re.fullmatch(pattern, key))
+        }:
+            yield _chart(title, partial(_lines, lines))
     if any(key.startswith("seconds") for row in metrics for key in row):
         yield _chart("Seconds by phase", partial(_phases, metrics))
 
@@ -118,8 +132,9 @@ def _score(run: Run, name: str, metrics: Metrics, axes: Axes) -> None:
         axes.errorbar(
             list(curve), values, errors, fmt="o:", color="C0", capsize=3, label="saved model, 95% interval"
         )
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylim(bottom=0)
+    if name in run.results and run.results[name].is_accuracy:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_ylim(bottom=0)
     axes.legend()
 
 

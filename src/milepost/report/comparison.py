@@ -36,6 +36,7 @@ class Row:
     """From the baseline's `after`. None for the baseline, and where the problems are not the same."""
     flags: list[str]
     protocol: Evaluation
+    is_accuracy: bool = True
 
 
 def compare(arguments: Sequence[str], baseline: str | None) -> list[Row]:
@@ -133,7 +134,8 @@ def _row(name: str, arm: str, arms: Arms, base: str) -> Row:
     ours = [run.results[name].after for run in runs]
     theirs = [run.results[name].after for run in _scored(arms[base], name)]
     everyone, scores = [*theirs, *ours], [evaluation.score.value for evaluation in ours]
-    flags = []
+    is_accuracy = all(run.results[name].is_accuracy for each in arms.values() for run in _scored(each, name))
+    flags = [] if is_accuracy else ["mean rewards, not accuracies"]
     if changed := {key for other in everyone for key in protocol_differences(everyone[0], other)}:
         flags.append(f"protocols differ in {', '.join(sorted(changed))}")
     if varying := _varying(runs):
@@ -146,7 +148,7 @@ def _row(name: str, arm: str, arms: Arms, base: str) -> Row:
     difference = None
     if arm != base and theirs and all(table.keys() == tables[0].keys() for table in tables):
         shares = [[table[problem] for problem in tables[0]] for table in tables]
-        difference = arm_difference(shares[: len(theirs)], shares[len(theirs) :])
+        difference = arm_difference(shares[: len(theirs)], shares[len(theirs) :], is_accuracy)
         if min(len(ours), len(theirs)) == 1:
             flags.append("one seed, so the interval leaves out the luck of training")
     return Row(
@@ -161,6 +163,7 @@ def _row(name: str, arm: str, arms: Arms, base: str) -> Row:
         difference=difference,
         flags=flags,
         protocol=ours[0],
+        is_accuracy=is_accuracy,
     )
 
 

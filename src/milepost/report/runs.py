@@ -14,7 +14,7 @@ from milepost.evaluation.intervals import Score, paired_gain
 from milepost.evaluation.results import ORIGIN, Evaluation
 from milepost.recipe import AnyRecipe, Recipe, eval_key
 from milepost.recipe.frozen import read_frozen
-from milepost.recipe.references import pinned_hash, references, with_pins
+from milepost.recipe.references import pinned_hash, references, with_pins, with_settings
 from milepost.store import MANIFEST, Manifest, RunFolder, manifest_path
 
 BUNDLE = "bundle.json"
@@ -44,8 +44,14 @@ class Result:
 
     def _gain(self, problems: list[str]) -> Score:
         return paired_gain(
-            [self.before.shares[p] for p in problems], [self.after.shares[p] for p in problems]
+            [self.before.shares[p] for p in problems],
+            [self.after.shares[p] for p in problems],
+            self.is_accuracy,
         )
+
+    @property
+    def is_accuracy(self) -> bool:
+        return self.before.is_accuracy and self.after.is_accuracy
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,8 @@ class Run:
             each: digest for each in references(self.recipe) if (digest := pinned_hash(self.recipe, each))
         }
         moved = {each: functions.get(digest) or Path(each.value).name for each, digest in hashes.items()}
-        return with_pins(self.recipe, hashes, moved)
+        recipe = with_pins(self.recipe, hashes, moved)
+        return with_settings(recipe, {("judge", "url"): None}) if isinstance(recipe, Recipe) else recipe
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:

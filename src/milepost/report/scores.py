@@ -26,6 +26,7 @@ def write_report(path: Path) -> list[str]:
     else:
         scores = {
             name: {"before": asdict(r.before.score), "after": asdict(r.after.score), "gain": asdict(r.gain)}
+            | ({} if r.is_accuracy else {"measure": "mean reward"})
             for name, r in run.results.items()
         }
         written += [run.folder.path / "scores" / f"step{steps}.json", run.folder.scores]
@@ -35,7 +36,7 @@ def write_report(path: Path) -> list[str]:
         lines.append(wording.headline(result))
         for when, evaluation in (("before", result.before), ("after ", result.after)):
             cut = wording.percent(evaluation.summary["cut_share"])
-            lines.append(f"  {wording.score_line(when, evaluation.score)}, {cut} cut off")
+            lines.append(f"  {wording.score_line(when, evaluation.score, result.is_accuracy)}, {cut} cut off")
         lines += [f"  {line}" for line in (wording.protocol(result.after), *wording.cautions(result))]
     if isinstance(run.recipe, Pretraining):
         lines.append(wording.loss_headline(run.losses("validation"), run.losses("test")))

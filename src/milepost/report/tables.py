@@ -50,14 +50,14 @@ def _inert(name: str) -> str:
 
 
 def _cells(row: Row) -> tuple[str, ...]:
-    spread = "" if row.spread is None else f" ± {row.spread * 100:.1f}"
+    shares = row.is_accuracy
+    spread = "" if row.spread is None else f" ± {wording.percent(row.spread, shares).removesuffix('%')}"
     difference = "baseline" if row.is_baseline else "not comparable"
-    if row.difference:
-        noise = "" if row.difference.excludes_zero else ", within noise"
-        difference = (
-            f"{wording.points(row.difference.value)} ({wording.signed_interval(row.difference)}){noise}"
-        )
-    before, after, cut = map(wording.percent, (row.before, row.after, row.cut_share))
+    if gain := row.difference:
+        noise = "" if gain.excludes_zero else ", within noise"
+        difference = f"{wording.points(gain.value, shares)} ({wording.signed_interval(gain, shares)}){noise}"
+    before, after = (wording.percent(score, shares) for score in (row.before, row.after))
+    cut = wording.percent(row.cut_share)
     return row.set, row.arm, str(row.seeds), before, after + spread, cut, difference
 
 

@@ -13,27 +13,35 @@ from milepost.report.runs import Result
 
 NEAR_ZERO = 0.05
 MUCH_CUT = 0.1
-THRESHOLD = "Accuracy counts only rewards of 1 or more."
+NO_ACCURACY = "The reward is not only 0 or 1, and has no part called `correct`, so there is no accuracy."
 
 
-def percent(share: float) -> str:
-    return f"{share:.1%}"
+def percent(share: float, is_share: bool = True) -> str:
+    """Write a share as a percentage, and a reward as a number. So do the next three."""
+    return f"{share:.1%}" if is_share else f"{share:.3g}"
 
 
-def points(change: float) -> str:
-    return f"{change * 100:+z.1f}".replace("-", "−")
+def points(change: float, is_share: bool = True) -> str:
+    return (f"{change * 100:+z.1f}" if is_share else f"{change:+z.3g}").replace("-", "−")
 
 
-def interval(score: Score) -> str:
-    return f"{score.low * 100:.1f} to {score.high * 100:.1f}"
+def interval(score: Score, is_share: bool = True) -> str:
+    return " to ".join(percent(end, is_share).removesuffix("%") for end in (score.low, score.high))
 
 
-def signed_interval(gain: Score) -> str:
-    return f"{points(gain.low)} to {points(gain.high)}"
+def signed_interval(gain: Score, is_share: bool = True) -> str:
+    return f"{points(gain.low, is_share)} to {points(gain.high, is_share)}"
 
 
 def headline(result: Result) -> str:
     before, after, gain = result.before.score.value, result.after.score.value, result.gain
+    if not result.is_accuracy:
+        change = f"{points(gain.value, False)} (95% interval {signed_interval(gain, False)})"
+        noise = "" if gain.excludes_zero else ", which is within noise"
+        return (
+            f"On {result.name}, the mean reward went from {before:.3g} to {after:.3g}. "
+            f"The change is {change}{noise}."
+        )
     scores = f"from {percent(before)} to {percent(after)}"
     change = f"{points(gain.value)} points (95% interval {signed_interval(gain)})"
     if gain.excludes_zero:
@@ -50,9 +58,16 @@ def headline(result: Result) -> str:
 def cautions(result: Result) -> list[str]:
     """What a reader should know before quoting the headline."""
     notes = []
-    if result.before.gives_partial_credit or result.after.gives_partial_credit:
+    if not result.is_accuracy:
+        notes.append(NO_ACCURACY)
+    elif result.before.gives_partial_credit or result.after.gives_partial_credit:
         before, after = (each.summary["mean_reward"] for each in (result.before, result.after))
-        notes.append(f"The mean reward went from {before:.3g} to {after:.3g}. {THRESHOLD}")
+        notes.append(
+            f"Accuracy is by the part `correct`. The mean reward went from {before:.3g} to {after:.3g}."
+        )
+    for name, after in result.after.part_means.items():
+        if name != "correct" and name in result.before.part_means:
+            notes.append(f"The part {name} went from {result.before.part_means[name]:.3g} to {after:.3g}.")
     if len({each.manifest.inputs["prompts"] for each in (result.before, result.after)}) > 1:
         notes.append(
             "The prompts had other tokens after training than before it, so the chat template changed."
@@ -63,7 +78,8 @@ def cautions(result: Result) -> list[str]:
         )
         if gain := result.unseen_gain:
             notes[-1] += (
-                f" On the others the change is {points(gain.value)} points ({signed_interval(gain)})."
+                f" On the others the change is {points(gain.value, result.is_accuracy)}"
+                f"{' points' * result.is_accuracy} ({signed_interval(gain, result.is_accuracy)})."
             )
     notes += describe({kind: found for kind, found in result.findings.items() if kind != "duplicate"})
     for when, evaluation in (("Before", result.before), ("After", result.after)):
@@ -119,16 +135,21 @@ def _limits(settings: dict[str, Any]) -> list[str]:
     return limits
 
 
-def score_line(name: str, score: Score) -> str:
-    return f"{name} {percent(score.value)} (95% interval {interval(score)})"
+def score_line(name: str, score: Score, is_share: bool = True) -> str:
+    return f"{name} {percent(score.value, is_share)} (95% interval {interval(score, is_share)})"
 
 
 def describe_evaluation(evaluation: Evaluation) -> list[str]:
     summary = evaluation.summary
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in summary["verdicts"].items() if count)
     return [
-        *(score_line(name, score) for name, score in evaluation.scores.items()),
-        *([f"mean reward {summary['mean_reward']:.3g}. {THRESHOLD}"] * evaluation.gives_partial_credit),
+        *(score_line(name, score, evaluation.is_accuracy) for name, score in evaluation.scores.items()),
+        *(
+            [f"mean reward {summary['mean_reward']:.3g}"]
+            * (evaluation.gives_partial_credit and evaluation.is_accuracy)
+        ),
+        *(f"part {name} {value:.3g}" for name, value in evaluation.part_means.items()),
+        *([NO_ACCURACY] * (not evaluation.is_accuracy)),
         f"{verdicts}; {percent(summary['cut_share'])} hit the limit",
         protocol(evaluation),
         *(f"Note: {note}" for note in evaluation_cautions(evaluation)),

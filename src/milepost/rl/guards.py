@@ -8,6 +8,7 @@ from typing import Any
 from milepost.errors import GuardError
 from milepost.grading import explain_zero
 from milepost.recipe import Recipe
+from milepost.recipe.rewards import task_of
 from milepost.recipe.schema import Guards
 
 
@@ -69,13 +70,15 @@ def _quantized(recipe: Recipe) -> bool:
 
 
 def explain_silence(recipe: Recipe, rows: list[dict[str, Any]]) -> str:
+    if all(row.get("left_out") and not row["groups"] for row in rows):
+        return "Too many samples had no reward, and were left out. Look at the reward, or at the judge's replies."
     if all(row["reward"] == 0 for row in rows):
         verdicts: Counter[str] = Counter()
         for row in rows:
             verdicts.update(
                 {key.removeprefix("verdicts/"): row[key] for key in row if key.startswith("verdicts/")}
             )
-        return f"Every reward was 0. {explain_zero(recipe.reward, verdicts)}"
+        return f"Every reward was 0. {explain_zero(task_of(recipe.reward_of(recipe.tasks[0])), verdicts)}"
     if all(row["equal_groups"] == 1 for row in rows):
         return "In every group all rewards were equal: the problems are too easy, or the samples all alike."
     return "Rewards differed, so look at algorithm.group_filter and algorithm.advantage."

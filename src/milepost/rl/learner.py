@@ -13,7 +13,7 @@ from milepost.errors import UserError
 from milepost.recipe import Recipe, load_function
 from milepost.rl import histogram, objective
 from milepost.rl.loss import PolicyLoss
-from milepost.rl.samples import Rollout
+from milepost.rl.samples import Rollout, scored_of
 from milepost.trainer.batch import Example
 from milepost.trainer.group import TrainerGroup
 
@@ -28,7 +28,9 @@ class Learner:
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
         """Each update takes the next share of the samples. Per-token figures are of those that ran."""
-        examples = [example for index in rollout.kept for example in self._examples(rollout.groups[index])]
+        examples = [
+            example for index in rollout.kept for example in self._examples(scored_of(rollout.groups[index]))
+        ]
         edges = np.linspace(0, len(examples), self.recipe.train.updates + 1).round().astype(int)
         shares = [examples[start:end] for start, end in pairwise(edges)]
         needed = [[example for example in share if self._has_gradient(example)] for share in shares]
@@ -71,7 +73,12 @@ class Learner:
     def _advantages(self, group: list[Episode]) -> list[float]:
         rewards = np.array([episode.reward for episode in group], dtype=np.float64)
         if overlong := self.algorithm.overlong:
-            shape = (self.recipe.rollout.max_tokens, overlong.tokens, overlong.penalty)
+            own = self.recipe.sources[group[0].source]
+            shape = (
+                (own and own.max_tokens) or self.recipe.rollout.max_tokens,
+                overlong.tokens,
+                overlong.penalty,
+            )
             rewards -= [objective.overlong_penalty(len(episode.response), *shape) for episode in group]
         if self.own_advantage is None:
             return objective.advantages(rewards, divide_by_std=self.algorithm.divide_by_std).tolist()

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from milepost.cluster.graders import start_grader
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
 from milepost.console import say, warn
 from milepost.data import Chat, read_problems
 from milepost.errors import UserError
 from milepost.evaluation import sample_and_grade
-from milepost.grading import Grader
 from milepost.loop.journal import Journal
 from milepost.loop.loop import Job, Metrics, run_job
 from milepost.loop.saves import Saves
@@ -77,7 +77,7 @@ class Run(Job[Rollout]):
         self.step, self.drawn = 0, 0
         self.history: list[dict[str, Any]] = []
         self.ahead: Future[Rollout] | None = None
-        self._resume()
+        state = self._resume()
         self.watch = Watch(self.trainer, recipe, folder, start.hf)
 
         self.weights.make_room()
@@ -88,10 +88,16 @@ class Run(Job[Rollout]):
             self.engines, shipment, stale=self.step > 0 or "quantization_config" in read_config(start.hf)
         )
         reading.check()
-        grader = stack.enter_context(Grader(recipe.reward))
+        graders = {
+            name: stack.enter_context(
+                start_grader(recipe, recipe.reward_of(source), nodes, folder.path, name)
+            )
+            for name, source in recipe.sources.items()
+        }
         self.sampler = Sampler(
-            recipe, read_problems(folder.problems), self.chat, grader, self.engines, folder.progress.touch
+            recipe, read_problems(folder.problems), self.chat, graders, self.engines, folder.progress.touch
         )
+        self.sampler.order.restore(state)
         if guards.probe_limit(recipe) is not None and self.step < recipe.train.last_step:
             self._probe(taking_turns=shared or offload)
         self.background = ThreadPoolExecutor(1)
@@ -127,7 +133,10 @@ class Run(Job[Rollout]):
     def state(self) -> tuple[Metrics, dict[str, bytes]]:
         """A rollout that was sampled ahead is saved too: the weights that sampled it are gone."""
         files = {_AHEAD: self.ahead.result().to_bytes()} if self.ahead else {}
-        return {"drawn": self.drawn, "sampling": _sampling_key(self.recipe)}, files
+        return {
+            "drawn": self.drawn,
+            "sampling": _sampling_key(self.recipe),
+        } | self.sampler.order.state(), files
 
     def after(self, step: int, journal: Journal, *, stopping: bool) -> None:
         """Sync the weights, and evaluate. A run that is asked to stop leaves its evaluation to the next start."""
@@ -179,7 +188,7 @@ class Run(Job[Rollout]):
         return scores
 
     def _probe(self, *, taking_turns: bool) -> None:
-        player = self.sampler.player
+        player = self.sampler.players[self.sampler.problems[0].source]
         examples = sample_probe(self.engines, map(player.chat.encode, self.sampler.problems), player.sampling)
         if taking_turns:
             self.weights.pause()
@@ -188,9 +197,9 @@ class Run(Job[Rollout]):
         if taking_turns:
             self.weights.sync()
 
-    def _resume(self) -> None:
+    def _resume(self) -> Metrics:
         if (saved := self.saves.find_start(self.recipe.branch)) is None:
-            return
+            return {}
         self.history = saved.history()
         self.step, self.drawn = saved.step, saved.state["drawn"]
         is_own = saved.folder == self.folder.checkpoint(saved.step)
@@ -198,6 +207,7 @@ class Run(Job[Rollout]):
         if self.recipe.rollout.ahead and (saved.folder / _AHEAD).exists() and would_sample_it:
             self.ahead = Future()
             self.ahead.set_result(Rollout.from_bytes((saved.folder / _AHEAD).read_bytes()))
+        return saved.state
 
 
 def _sampling_key(recipe: Recipe) -> str:
@@ -208,7 +218,9 @@ def _sampling_key(recipe: Recipe) -> str:
     }
     learning = ("branch", "algorithm.advantage", "algorithm.policy_loss")
     inputs = {key: value for key, value in record.inputs.items() if key not in learning}
-    return hash_json([settings, inputs, recipe.algorithm.resample])
+    return hash_json(
+        [settings, inputs, recipe.algorithm.resample, *filter(None, [recipe.algorithm.retire_after])]
+    )
 
 
 def train(

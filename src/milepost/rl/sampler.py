@@ -1,33 +1,37 @@
 """Drawing a step's problems, and playing a group of episodes of each."""
 
-from collections.abc import Callable
-from functools import lru_cache
-
-import numpy as np
+from collections.abc import Callable, Mapping
 
 from milepost.data import Chat, Problem
+from milepost.data.mix import Order
+from milepost.data.mix import problem_at as problem_at
 from milepost.environments import Episode
-from milepost.environments.player import Player
-from milepost.grading import Grader
+from milepost.environments.player import Player, play
+from milepost.grading import Grader, Verdict
 from milepost.recipe import Recipe, load_function
-from milepost.rl.samples import Rollout, rewards_differ
+from milepost.rl.samples import Rollout, rewards_differ, scored_of
 from milepost.rollout.engine import Engine, sample_seed
 
 
 class Sampler:
-    """It holds no position: a rollout follows from the seed, the step and the number of prompts drawn."""
+    """A rollout follows from the seed, the step, the number of prompts drawn, and any that are retired."""
 
     def __init__(
         self,
         recipe: Recipe,
         problems: list[Problem],
         chat: Chat,
-        grader: Grader,
+        grader: Grader | Mapping[str, Grader],
         engine: Engine,
         heartbeat: Callable[[], None],
     ) -> None:
         self.recipe, self.problems, self.engine, self.heartbeat = recipe, problems, engine, heartbeat
-        self.player, algorithm = Player(recipe, chat, grader), recipe.algorithm
+        graders, algorithm = grader if isinstance(grader, Mapping) else {"": grader}, recipe.algorithm
+        self.players = {
+            name: Player(recipe, chat, graders[name], task) for name, task in recipe.sources.items()
+        }
+        weights = {name: source.weight for name, source in recipe.mix.items()}
+        self.order = Order(problems, weights, recipe.seed, algorithm.retire_after)
         self.keeps = load_function(algorithm.group_filter) if algorithm.group_filter else None
         if self.keeps is None and algorithm.resample:
             self.keeps = rewards_differ
@@ -40,37 +44,27 @@ class Sampler:
         for _ in range(1 + self.recipe.algorithm.resample):
             first = len(groups)
             groups += self._groups(step, range(drawn + first, drawn + first + wanted))
-            kept += [i for i in range(first, len(groups)) if self.keeps is None or self.keeps(groups[i])]
+            scored = ((index, scored_of(groups[index])) for index in range(first, len(groups)))
+            kept += [i for i, group in scored if len(group) > 1 and (self.keeps is None or self.keeps(group))]
             if len(kept) >= wanted:
                 break
-        return Rollout(
-            groups, kept[:wanted], drawn + len(groups), bool(self.recipe.tools or self.recipe.environment)
-        )
+        several_turns = any(player.rules.toolbox.tools or player.spec for player in self.players.values())
+        retired = self.order.retired if self.order.retire_after else None
+        return Rollout(groups, kept[:wanted], drawn + len(groups), several_turns, retired)
 
     def _groups(self, step: int, places: range) -> list[list[Episode]]:
         seed, size = self.recipe.seed, self.recipe.rollout.samples
+        problems = {place: self.order.draw(place) for place in places}
         draws = [
-            (
-                self.problems[problem_at(place, len(self.problems), seed)],
-                sample_seed(seed, step, place, index),
-            )
-            for place in places
+            (self.players[problem.source], problem, sample_seed(seed, step, place, index))
+            for place, problem in problems.items()
             for index in range(size)
         ]
         episodes = {}
-        for index, episode in self.player.play(self.engine, draws):
+        for index, episode in play(self.engine, draws):
             episodes[index] = episode
             self.heartbeat()
-        return [[episodes[start + index] for index in range(size)] for start in range(0, len(draws), size)]
-
-
-def problem_at(place: int, count: int, seed: int) -> int:
-    """The index of the `place`-th problem drawn. Each epoch is a new shuffle of them all."""
-    epoch, offset = divmod(place, count)
-    return int(_shuffle(count, seed, epoch)[offset])
-
-
-@lru_cache(maxsize=2)
-def _shuffle(count: int, seed: int, epoch: int) -> np.ndarray:
-    # The legacy generator is the one whose stream numpy promises never to change.
-    return np.random.RandomState(sample_seed(seed, "order", epoch) % 2**32).permutation(count)
+        groups = [[episodes[start + index] for index in range(size)] for start in range(0, len(draws), size)]
+        solved = (all(episode.verdict is Verdict.correct for episode in group) for group in groups)
+        self.order.record(zip(problems.values(), solved, strict=True))
+        return groups

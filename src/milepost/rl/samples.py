@@ -30,6 +30,7 @@ class Rollout:
     """How many prompts the run has drawn, these included."""
     several_turns: bool = False
     """Whether the recipe has tools or an environment."""
+    retired: int | None = None
 
     def metrics(self) -> dict[str, float]:
         """Return figures over every episode, so that dropping groups does not bend the curves."""
@@ -37,10 +38,19 @@ class Rollout:
         lengths = [episode.sampled for episode in episodes]
         verdicts = Counter(episode.verdict for episode in episodes)
         counts = ("turns", "tool_calls", "tool_errors") if self.several_turns else ()
-        parts = sorted({name for episode in episodes for name in episode.parts})
+        scored = scored_of(episodes)
+        parts = sorted({name for episode in scored for name in episode.parts})
+        sources = {
+            name: [each for each in episodes if each.source == name]
+            for name in sorted({e.source for e in episodes} - {""})
+        }
         return {
-            "reward": float(np.mean([episode.reward for episode in episodes])),
-            **{f"reward/{name}": fmean(episode.parts.get(name, 0) for episode in episodes) for name in parts},
+            "reward": _mean_reward(episodes),
+            **{f"reward/{name}": fmean(e.parts[name] for e in scored if name in e.parts) for name in parts},
+            **{f"source/{name}/reward": _mean_reward(own) for name, own in sources.items()},
+            **{f"source/{name}/share": len(own) / len(episodes) for name, own in sources.items()},
+            **({"left_out": len(episodes) - len(scored)} if len(scored) < len(episodes) else {}),
+            **({} if self.retired is None else {"retired": self.retired}),
             "length": fmean(lengths),
             "max_length": max(lengths),
             "cut_share": fmean(episode.truncated for episode in episodes),
@@ -56,8 +66,8 @@ class Rollout:
         rows = (
             {"problem": e.problem, "group": index, "trained": index in kept, "reward": e.reward}
             | {"verdict": e.verdict, "label": e.label, "response": e.text, "messages": e.messages}
-            | {"tokens": e.response}
-            | ({"sampled": e.spans, "parts": e.parts} if self.several_turns else {})
+            | {"source": e.source, "left_out": e.left_out, "parts": e.parts, "tokens": e.response}
+            | ({"sampled": e.spans} if self.several_turns else {})
             for index, group in enumerate(self.groups)
             for e in group
         )
@@ -94,7 +104,15 @@ class Rollout:
 
 
 def rewards_differ(group: list[Episode]) -> bool:
-    return len({episode.reward for episode in group}) > 1
+    return len({episode.reward for episode in scored_of(group)}) > 1
+
+
+def scored_of(episodes: list[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if not episode.left_out]
+
+
+def _mean_reward(episodes: list[Episode]) -> float:
+    return float(np.mean([episode.reward for episode in scored_of(episodes)] or [np.nan]))
 
 
 def _from_format_1(*stored: Any) -> dict[str, Any]:

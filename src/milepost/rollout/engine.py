@@ -1,6 +1,5 @@
 """What every engine does: tokens in, tokens out."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost.concurrency import as_finished
+from milepost.store.hashes import sample_seed as sample_seed
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,3 @@ class SessionEngine(ABC):
                 return await session.complete(request, sampling)
 
         return as_finished(lambda: map(ask, self.open([request.prompt for request in requests]), requests))
-
-
-def sample_seed(*position: int | str) -> int:
-    """The seed of one sample, from its position alone: the run's seed, the step, the prompt and the index."""
-    digest = hashlib.sha256(repr(position).encode()).digest()
-    return int.from_bytes(digest[:8]) >> 1

@@ -14,6 +14,8 @@ def python(code: str) -> str:
 
 
 def run_program(settings: Grading, code: str) -> str:
+    if settings.sandbox:
+        sandbox.require()
     status, output = sandbox.run(code, "", settings.code_seconds, settings.sandbox, errors=True)
     if status is None:
         raise TimeoutError(f"the program took more than {settings.code_seconds} s")

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pkgutil import resolve_name
 from typing import Annotated, Any
@@ -14,6 +14,8 @@ from pydantic.fields import FieldInfo
 from milepost.errors import UserError
 from milepost.recipe.functions import load_function
 from milepost.recipe.problems import TOOLS
+from milepost.recipe.rewards import Grading
+from milepost.tools.python import run_program
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,13 @@ class Tool:
     """In the form that chat templates take."""
 
 
-def load_tools(specs: Mapping[str, str]) -> dict[str, Tool]:
+def load_tools(specs: Mapping[str, str], grading: Grading | None = None) -> dict[str, Tool]:
     """Return the tools in the order of their names, as the order in a recipe is no part of a run's ID."""
-    return {name: _load(name, specs[name]) for name in sorted(specs)}
+    tools = {name: _load(name, specs[name]) for name in sorted(specs)}
+    run = partial(run_program, grading or Grading())
+    return {
+        name: replace(tool, function=run) if specs[name] == "python" else tool for name, tool in tools.items()
+    }
 
 
 def schemas_of(specs: Mapping[str, str]) -> list[dict[str, Any]]:
