@@ -69,7 +69,7 @@ def test_the_235b_asks_for_16_nodes_of_8_gpus_and_starts_16_launchers(slurm, tmp
         ):
             path = tmp_path / line.split()[1]
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            Manifest(step="stand-in").write(path)
 
     controller = project.start("snakemake", *PROFILE, "train_qwen3_235b", *pinned)
     try:
