@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from milepost.data import Chat, Problem
+from milepost.data.overlap import find_overlap
 from milepost.data.prepare import prepare_training
 from milepost.environments.player import Player
 from milepost.errors import UserError
@@ -314,3 +315,8 @@ def test_the_calculator_calculates(expression, result):
 def test_the_calculator_does_nothing_else(expression):
     with pytest.raises((ValueError, OverflowError)):
         calculator(expression)
+
+
+def test_games_with_one_prompt_overlap_only_where_their_rows_do():
+    games = [Problem(f"game{secret}", PROBLEM.prompt, "", {"secret": secret}) for secret in range(4)]
+    assert find_overlap(games[:2], games[1:]) == {"game1": "game1"}

@@ -32,10 +32,20 @@ def find_overlap(training: Sequence[Problem], evaluation: Sequence[Problem]) -> 
         by_words[words := _words(problem)].append(problem.id)
         by_label[Answer.read(problem.label).key][problem.id] = _phrases(words) - boilerplate
     indexes = {label: _Index(phrases) for label, phrases in by_label.items()}
+    # An environment's games share one prompt. Their IDs cover their rows.
+    prompts = Counter(problem.text for problem in evaluation)
+    games = {
+        words: set(by_words[words])
+        for words in {_words(each) for each in evaluation if prompts[each.text] > 1}
+    }
     twins: dict[str, str] = {}
     for problem in training:
         words = _words(problem)
-        twins |= dict.fromkeys(by_words.get(words, ()), problem.id)
+        alike = by_words.get(words, [])
+        if words in games:
+            twins |= {problem.id: problem.id} if problem.id in games[words] else {}
+            continue
+        twins |= dict.fromkeys(alike, problem.id)
         if index := indexes.get(Answer.read(problem.label).key):
             for other in index.take_alike(_phrases(words) - boilerplate):
                 twins.setdefault(other, problem.id)
