@@ -143,7 +143,11 @@ def standing_in(reach=lambda phase: None):
     with ExitStack() as stack:
         for module, name, replacement in (
             (training, "_nodes", lambda *_: training.here("cpu")),
-            (rewards, "Pool", Pool),
+            (
+                rewards,
+                "Pool",
+                lambda reward, *rest: (pool.Pool if reward == pool.ALGEBRA else Pool)(reward, *rest),
+            ),
             (exporting, "export", export),
             (rl, "TrainerGroup", lambda *_: Trainer(reach)),
             (rl, "Watch", MagicMock(**{"return_value.training": lambda *_: ExitStack()})),

@@ -92,7 +92,9 @@ PARTS = "def right(response, label): return response.endswith(' ' + label)\ndef 
 @pytest.mark.parametrize("weights", [(1, 1), (0.7, 0.2)])
 def test_accuracy_is_that_of_the_correct_part_whatever_the_weights(tmp_path, weights):
     (file := tmp_path / "parts.py").write_text(PARTS)
-    reward = f"reward={{correct: {{use: '{file}:right', weight: {weights[0]}}}, tidy: {{use: '{file}:tidy', weight: {weights[1]}}}}}"
+    parts = {"correct": f"{file}:right", "tidy": f"{file}:tidy"}
+    parts = {name: {"use": use, "weight": w} for (name, use), w in zip(parts.items(), weights, strict=True)}
+    reward = f"reward={json.dumps(parts)}"
     run = make_run(tmp_path / "run", range(6), range(21), reward)
     assert "accuracy rose from 20.0% to 70.0%" in "\n".join(write_report(run.path))
     file.unlink()

@@ -11,6 +11,7 @@ from milepost.data import read_problems
 from milepost.data.prepare import prepare
 from milepost.errors import UserError
 from milepost.recipe import Data, Prompt
+from milepost.recipe.rewards import Grading
 from milepost.store import Manifest, manifest_path
 
 needs_sandbox = pytest.mark.skipif(
@@ -28,7 +29,7 @@ def prepared(folder, rows, reward, kind="jsonl"):
                 csv.writer(file, delimiter=";").writerows([rows[0], *(row.values() for row in rows), []])
             else:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
-    prepare(Data(source=str(source)), folder / "out.jsonl", Prompt(), reward, None)
+    prepare(Data(source=str(source)), folder / "out.jsonl", Prompt(), reward, None, grading=Grading())
     return read_problems(folder / "out.jsonl")
 
 

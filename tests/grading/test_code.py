@@ -50,9 +50,7 @@ def test_published_solutions_pass_and_empty_bodies_do_not(shared, name):
 
 def test_right_programs_pass_in_each_layout():
     assert (
-        verdict(
-            "def double(n):\n    print('noise')\n    return 2 * n\nif __name__ == '__main__':\n    input()"
-        )
+        verdict("def double(n): return print('noise') or 2 * n\nif __name__ == '__main__': input()")
         == "correct"
     )
     assert verdict("print(2 * int(input()), '')\nexit()", STREAMS) == "correct"
@@ -78,7 +76,7 @@ def test_tests_can_use_objects_exceptions_and_changed_arguments():
         "try:\n    order(None)\nexcept AttributeError:\n    pass\nelse:\n    assert False",
         "assert math.isclose(area(box), 16)",
     ]
-    program = "class Box:\n  def __init__(s, size): s.size = size\ndef area(b): return b.size**2\ndef order(xs): xs.sort()"
+    program = "class Box:\n  def __init__(s, n): s.size = n\ndef area(b): return b.size**2\ndef order(xs): xs.sort()"
     assert verdict(program, {"test_list": checks}) == "correct"
 
 

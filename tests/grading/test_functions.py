@@ -88,8 +88,8 @@ def test_async_calls_overlap_up_to_the_concurrency_and_time_out_alone(tmp_path):
     reward = write(
         tmp_path,
         "import asyncio\nflying = set()\nasync def reward(response):\n    flying.add(response)\n"
-        "    await asyncio.sleep(99 if response == '7' else 0.1)\n    count = len(flying)\n    flying.remove(response)\n"
-        "    return count\n",
+        "    await asyncio.sleep(99 if response == '7' else 0.1)\n    count = len(flying)\n"
+        "    flying.remove(response)\n    return count\n",
     )
     found = grades(
         reward, list(map(str, range(60))), concurrency=20, timeout_seconds=2, on_timeout="leave_out"
@@ -117,7 +117,7 @@ def test_a_functions_memory_is_limited(tmp_path):
 
 def test_plan_finds_a_misspelt_function_before_the_model_is_here(tmp_path):
     spec = write(tmp_path, "def reward(response): return 1").replace(":reward", ":rewrad")
-    with pytest.raises(UserError, match="has no function rewrad. Did you mean reward"):
+    with pytest.raises(UserError, match=r"has no function rewrad\. Did you mean reward"):
         make_plan(load_recipe("quickstart", [f"reward={{correct: math, own: {spec}}}"])).require()
 
 

@@ -85,7 +85,7 @@ def test_a_users_function_that_fails_never_scores(reward):
     code = "import os\ndef score(response, label):\n    return eval(response)"
     faults = {
         "1 / 0": "ZeroDivisionError on line 3",
-        "None": "returned None",
+        "{}": "returned {}",
         "float('nan')": "returned nan",
         "'1'": "returned '1'",
         "os._exit(7)": "status 7",

@@ -54,7 +54,7 @@ def clean(
     """Return the distinct problems. Memory grows with those, not with the rows.
 
     `playing` says that an environment reads them. It needs no label, and may pose many games with one prompt, so
-    then a problem is its whole row.
+    then a problem is its whole row. With a recipe's `grading`, and no environment, a user's reward is tried.
     """
     entries, task = [], task_of(reward)
     rows, data = posed(rows, data, task)
@@ -65,7 +65,7 @@ def clean(
         elif chat is None or _fits(entry, data, chat, findings, max_tokens):
             entries.append(entry)
     _inspect(entries, task, findings, playing)
-    _try_rewards(entries, reward, grading or Grading(), findings, playing)
+    _try_rewards(entries, reward, grading or Grading(), findings, call=bool(grading) and not playing)
     problems = [entry.problem for entry in entries]
     return _plain_integers(problems) if task in MATHEMATICAL and not playing else problems
 
@@ -203,19 +203,18 @@ def _inspect(entries: list[_Entry], reward: str, findings: Findings, playing: bo
 
 
 def _try_rewards(
-    entries: list[_Entry], reward: Rewards, grading: Grading, findings: Findings, playing: bool
+    entries: list[_Entry], reward: Rewards, grading: Grading, findings: Findings, call: bool
 ) -> None:
-    """Call a user's function once, and run each programming problem's own solution."""
+    """Run each programming problem's own solution. Load a user's function and, with `call`, call it once."""
     for use in (use for use in uses(reward) if use == "code" or use not in REWARDS):
         with Grader(use, grading) as grader:
             grader.load()
             if use == "code":
                 solved = [(entry, entry.problem.row.get("tests", {}).get("solution")) for entry in entries]
                 said = [(entry, f"```python\n{solution}\n```") for entry, solution in solved if solution]
-            else:  # An environment may never ask the reward.
+            else:
                 said = [
-                    (entry, f"The answer is \\boxed{{{entry.problem.label}}}.")
-                    for entry in entries[: not playing]
+                    (entry, f"The answer is \\boxed{{{entry.problem.label}}}.") for entry in entries[:call]
                 ]
             attempts = (
                 e.problem.attempt([{"role": "assistant", "content": text}], False, False) for e, text in said

@@ -14,6 +14,7 @@ from milepost.recipe.document import Keys
 from milepost.recipe.functions import function_file, module_path
 from milepost.recipe.pretraining import BYTES, MOCK, Pretraining
 from milepost.recipe.problems import GENERATED, REWARDS, SHORT_NAMES, TOOLS, Data, Task
+from milepost.recipe.rewards import MATHEMATICAL
 from milepost.recipe.schema import Pin, Recipe, Training
 from milepost.store import MANIFEST
 
@@ -237,8 +238,10 @@ def _resolve_function(reference: Reference, home: Path) -> str:
         return reference.value.lower()
     if not colon or not module:
         raise UserError(
-            f"{reference.setting} is {reference.value!r}, but should be {', '.join(built_in)}, "
-            "or your own function as module:function."
+            f"{reference.setting} is {reference.value!r}, but should be "
+            f"{', '.join(MATHEMATICAL if built_in is REWARDS else built_in)}, or your own function as module:function."
+            + " For other tasks than maths there are choice, code and judge."
+            * (built_in is REWARDS)
         )
     if path := _locate(module_path(module), reference, home):
         return f"{path}:{name}"
