@@ -1,6 +1,8 @@
 """Grading on every node of a job."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -55,8 +57,14 @@ class SpreadGrader(Grader):
             self.free.put(worker)
 
 
-def start_grader(recipe: Recipe, reward: Rewards, nodes: Nodes, folder: Path, name: str = "") -> Grader:
-    """Return training's grader. One with a judge stays here, where its key and its kept verdicts are."""
-    if recipe.grading.spread and "judge" not in uses(reward):
-        return SpreadGrader(reward, recipe.grading, nodes, name)
-    return Grader(reward, recipe.grading, recipe.judge, folder)
+@contextmanager
+def start_graders(recipe: Recipe, nodes: Nodes, folder: Path) -> Iterator[dict[str, Grader]]:
+    """Yield each source's grader. One with a judge stays here, where its key and its kept verdicts are."""
+    with ExitStack() as stack:
+        graders: dict[str, Grader] = {}
+        for name, reward in ((name, recipe.reward_of(source)) for name, source in recipe.sources.items()):
+            if recipe.grading.spread and "judge" not in uses(reward):
+                graders[name] = stack.enter_context(SpreadGrader(reward, recipe.grading, nodes, name))
+            else:
+                graders[name] = stack.enter_context(Grader(reward, recipe.grading, recipe.judge, folder))
+        yield graders

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from milepost.cluster.graders import start_grader
+from milepost.cluster.graders import start_graders
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
 from milepost.console import say, warn
@@ -53,7 +53,7 @@ class Run(Job[Rollout]):
     def __init__(
         self, recipe: Recipe, folder: RunFolder, start: Start, nodes: Nodes, stack: ExitStack
     ) -> None:
-        self.recipe, self.folder = recipe, folder
+        self.recipe, self.folder, self.step, self.drawn = recipe, folder, 0, 0
         # The weights are checked before they are read, and the files must stay so until all have read them.
         reading = Unchanged(start.hf, start.engine)
         for model in dict.fromkeys(filter(None, (start.hf, start.engine, start.converted))):
@@ -74,7 +74,6 @@ class Run(Job[Rollout]):
         # Nothing that could fail may come between a save and its manifest, so it has nothing to overlap with.
         at_once = recipe.train.model_copy(update={"async_save": False})
         self.saves = Saves(folder, self.trainer, at_once, start.hf, recipe.prompt.template_file)
-        self.step, self.drawn = 0, 0
         self.history: list[dict[str, Any]] = []
         self.ahead: Future[Rollout] | None = None
         state = self._resume()
@@ -84,16 +83,10 @@ class Run(Job[Rollout]):
         if offload:
             self.engines = start_fleet(nodes, placement, recipe, start.engine, folder.logs)
         shipment = Shipment(start.hf, recipe.rollout.fp8, int(recipe.rollout.bucket_mib * 2**20))
-        self.weights.connect(
-            self.engines, shipment, stale=self.step > 0 or "quantization_config" in read_config(start.hf)
-        )
+        stale = self.step > 0 or "quantization_config" in read_config(start.hf)
+        self.weights.connect(self.engines, shipment, stale=stale)
         reading.check()
-        graders = {
-            name: stack.enter_context(
-                start_grader(recipe, recipe.reward_of(source), nodes, folder.path, name)
-            )
-            for name, source in recipe.sources.items()
-        }
+        graders = stack.enter_context(start_graders(recipe, nodes, folder.path))
         self.sampler = Sampler(
             recipe, read_problems(folder.problems), self.chat, graders, self.engines, folder.progress.touch
         )
@@ -133,10 +126,8 @@ class Run(Job[Rollout]):
     def state(self) -> tuple[Metrics, dict[str, bytes]]:
         """A rollout that was sampled ahead is saved too: the weights that sampled it are gone."""
         files = {_AHEAD: self.ahead.result().to_bytes()} if self.ahead else {}
-        return {
-            "drawn": self.drawn,
-            "sampling": _sampling_key(self.recipe),
-        } | self.sampler.order.state(), files
+        state = {"drawn": self.drawn, "sampling": _sampling_key(self.recipe)}
+        return state | self.sampler.order.state(), files
 
     def after(self, step: int, journal: Journal, *, stopping: bool) -> None:
         """Sync the weights, and evaluate. A run that is asked to stop leaves its evaluation to the next start."""
@@ -156,9 +147,8 @@ class Run(Job[Rollout]):
 
     def end(self, journal: Journal) -> None:
         if not any(row["signal"] for row in journal.history):
-            warn(
-                f"No step had a gradient from the reward. {guards.explain_silence(self.recipe, journal.history)}"
-            )
+            why = guards.explain_silence(self.recipe, journal.history)
+            warn(f"No step had a gradient from the reward. {why}")
 
     def is_evaluated(self, step: int) -> bool:
         return bool(step and self.recipe.train.eval_every and step % self.recipe.train.eval_every == 0)
@@ -193,7 +183,6 @@ class Run(Job[Rollout]):
         if taking_turns:
             self.weights.pause()
         say(check_probe(self.recipe, self.trainer, examples))
-        self.trainer.work.clear()
         if taking_turns:
             self.weights.sync()
 

@@ -32,9 +32,8 @@ class Sampler:
         }
         weights = {name: source.weight for name, source in recipe.mix.items()}
         self.order = Order(problems, weights, recipe.seed, algorithm.retire_after)
-        self.keeps = load_function(algorithm.group_filter) if algorithm.group_filter else None
-        if self.keeps is None and algorithm.resample:
-            self.keeps = rewards_differ
+        usual = rewards_differ if algorithm.resample else bool
+        self.keeps = load_function(algorithm.group_filter) if algorithm.group_filter else usual
 
     def rollout(self, step: int, drawn: int) -> Rollout:
         """With `algorithm.resample`, further prompts replace the groups that the filter drops."""
@@ -45,7 +44,7 @@ class Sampler:
             first = len(groups)
             groups += self._groups(step, range(drawn + first, drawn + first + wanted))
             scored = ((index, scored_of(groups[index])) for index in range(first, len(groups)))
-            kept += [i for i, group in scored if len(group) > 1 and (self.keeps is None or self.keeps(group))]
+            kept += [i for i, group in scored if len(group) > 1 and self.keeps(group)]
             if len(kept) >= wanted:
                 break
         several_turns = any(player.rules.toolbox.tools or player.spec for player in self.players.values())

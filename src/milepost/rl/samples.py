@@ -17,8 +17,6 @@ FORMAT = 2
 """Of `to_bytes`. Format 1 has no such number, and holds single turns."""
 _ARRAYS = ("logprobs", "routes")
 
-Sample = Episode
-
 
 @dataclass(frozen=True)
 class Rollout:
@@ -40,10 +38,8 @@ class Rollout:
         counts = ("turns", "tool_calls", "tool_errors") if self.several_turns else ()
         scored = scored_of(episodes)
         parts = sorted({name for episode in scored for name in episode.parts})
-        sources = {
-            name: [each for each in episodes if each.source == name]
-            for name in sorted({e.source for e in episodes} - {""})
-        }
+        names = sorted({episode.source for episode in episodes} - {""})
+        sources = {name: [each for each in episodes if each.source == name] for name in names}
         return {
             "reward": _mean_reward(episodes),
             **{f"reward/{name}": fmean(e.parts[name] for e in scored if name in e.parts) for name in parts},

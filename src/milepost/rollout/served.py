@@ -4,7 +4,7 @@ import asyncio
 import resource
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -37,10 +37,7 @@ _SPARE_FILES = 256
 
 @dataclass
 class _Session:
-    sample: Callable[[Request, Sampling], Awaitable[Completion]]
-
-    async def complete(self, request: Request, sampling: Sampling) -> Completion:
-        return await self.sample(request, sampling)
+    complete: Any
 
     def close(self) -> None: ...
 

@@ -69,10 +69,6 @@ class MicroBatch:
     padding: Tensor
     """Whether each place of this rank's row is padding."""
 
-    @property
-    def shares_context(self) -> bool:
-        return len(self.own) == len(self.pieces) and any(piece.context for piece in self.pieces)
-
     def in_order(self, row: Tensor) -> Tensor:
         """From the rows of all context-parallel ranks, one after another, to whole examples."""
         return row.index_select(0, self._orders[1])

@@ -19,7 +19,8 @@ type Chunk = tuple[Any, int, tuple[int, ...]]
 """A sequence's memory or None, how many tokens that holds, and its new tokens."""
 
 
-def passes_of(model: Any) -> "Together | Alone":
+def passes_of(model: Any) -> Any:
+    """Return `Together` or `Alone`. Only the first has routes, as every family that trains is of its kind."""
     config = model.config
     layers = [None] * config.num_hidden_layers if is_hybrid(model) else DynamicCache(config=config).layers
     usual = {type(layer) for layer in layers} <= {DynamicLayer, DynamicSlidingWindowLayer}
@@ -105,9 +106,6 @@ class Alone:
     def leave(self, row: int) -> None:
         self.caches[row] = self.caches[-1]
         self.caches.pop()
-
-    def routes(self) -> np.ndarray:
-        raise NotImplementedError("Only a family that Milepost trains has its routes recorded.")
 
     def _forward(self, memory: Any, tokens: tuple[int, ...]) -> Any:
         row = torch.tensor([tokens], device=self.model.device)
