@@ -8,11 +8,13 @@ import pytest
 import yaml
 
 from milepost.chain.cleaning import find_spare, remove
+from milepost.chain.folders import generate
 from milepost.chain.project import init
 from milepost.errors import UserError
 from milepost.recipe import list_recipes, manual
 from milepost.recipe.document import Document
 from milepost.store import MANIFEST, locked
+from tests.models.tiny import tiny_config
 from tests.pretrain.runs import run as train
 from tests.pretrain.runs import tiny_pretraining
 from tests.runs import column, tiny_settings
@@ -113,11 +115,12 @@ def test_clean_frees_only_what_nothing_needs(tmp_path):
 
     done = trained("done")
     stopped = trained("stopped", f"model.source={done.checkpoint(2)}", "train.stop_at=1")
-    (tmp_path / "models" / "forgotten" / "hf").mkdir(parents=True)
+    generate(tiny_config("qwen3"), tmp_path / "models" / "forgotten-0123456789ab" / "hf")
     with locked(done.path):
-        assert [each.path.name for each in find_spare(tmp_path)[0]] == ["forgotten"]
+        assert [each.path.name for each in find_spare(tmp_path)[0]] == ["forgotten-0123456789ab"]
     spare, kept = find_spare(tmp_path)
-    assert sorted(each.path.name for each in spare) == ["forgotten", "index_maps", "step1", "torch_dist"]
+    names = sorted(each.path.name.partition("-")[0] for each in spare)
+    assert names == ["forgotten", "step1", "torch_dist", "train", "validation"]
     assert len(kept) == 2
     for each in spare:
         remove(each)
