@@ -11,7 +11,7 @@ from milepost.data import read_problems
 from milepost.data.prepare import prepare
 from milepost.errors import UserError
 from milepost.recipe import Data, Prompt
-from milepost.recipe.rewards import Grading
+from milepost.recipe.rewards import Grading, Part
 from milepost.store import Manifest, manifest_path
 
 needs_sandbox = pytest.mark.skipif(
@@ -133,3 +133,48 @@ def test_a_users_reward_keeps_what_only_it_can_tell_apart_and_is_called_once(tmp
     assert problems[0].id == prepared(tmp_path, [rows[0] | {"label": 1}], "math")[0].id
     with pytest.raises(UserError, match="KeyError on line 2"):
         prepared(tmp_path, rows, f"{tmp_path}/mine.py:faulty")
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [
+        ([{"choices": {"text": CITIES, "label": ["1", "2", "3"]}, "answerKey": key} for key in "13"], "AC"),
+        ([{"choices": [2, 1, 12], "answer": value} for value in (2, 12)], "AC"),
+        ([{"choices": [2, 1, 0], "answer": index} for index in (2, 0)], "CA"),
+    ],
+)
+def test_a_number_is_the_options_own_label_or_text_where_the_set_shows_that(tmp_path, rows, labels):
+    rows = [{"question": f"Question {n}?"} | row for n, row in enumerate(rows)]
+    assert "".join(problem.label for problem in prepared(tmp_path, rows, "choice")) == labels
+
+
+def test_operands_called_a_and_b_are_no_options(tmp_path):
+    [problem] = prepared(tmp_path, [{"question": "3 - 2?", "a": 3, "b": 2, "answer": 1}], "math")
+    assert (problem.text, problem.label) == ("3 - 2?", "1")
+
+
+def test_a_chat_that_lists_its_options_keeps_them_once(tmp_path):
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "France? A. Rome B. Paris"},
+    ]
+    [problem] = prepared(tmp_path, [{"prompt": chat, "options": CITIES[:2], "answer": "B"}], "choice")
+    assert problem.prompt[0] == chat[0] and problem.text.startswith("France? A. Rome B. Paris\n\nChoose")
+
+
+@pytest.mark.parametrize(
+    ("reward", "columns"),
+    [
+        ("choice", {"choices": CITIES, "answer": 1}),
+        pytest.param("code", {"test_list": ["assert f() == 1"]}, marks=needs_sandbox),
+    ],
+)
+def test_a_prepared_file_is_a_source_again(tmp_path, reward, columns):
+    first = prepared(tmp_path, [{"question": "Which?"} | columns], reward)
+    assert prepared(tmp_path, (tmp_path / "out.jsonl").rename(tmp_path / "again.jsonl"), reward) == first
+
+
+def test_a_part_written_for_trl_knows_that_prompts_are_text(tmp_path):
+    (tmp_path / "own.py").write_text("def f(completions, **_): return [len(completions[0].split())]")
+    parts = {"correct": Part(use="math"), "words": Part(use=f"{tmp_path}/own.py:f")}
+    assert prepared(tmp_path, [{"prompt": "2 + 3?", "answer": 5}], parts)[0].plain

@@ -13,6 +13,12 @@ from milepost.grading.choice import chosen
         ("So \\boxed{\\text{(b)}}", "B"),
         ("The correct option is C, because (A) is too small.", "C"),
         ("B", "B"),
+        ("<answer>B</answer>", "B"),
+        ("<answer>\n(B) Paris\n</answer>", "B"),
+        ('{"answer": "B"}', "B"),
+        ("The answer is (B). Answer (A) is incorrect, as it is too small.", "B"),
+        ("The answer is (B), and (A) is wrong.", "B"),
+        ("The answer is (B). The incorrect answers are A and C.", "B"),
         ("(B) Paris", "B"),
         ("The answer is A bit unclear", None),
         ("Answer: I think so", None),
@@ -26,6 +32,15 @@ from milepost.grading.choice import chosen
 )
 def test_the_letters_that_a_response_chooses(response, letters):
     assert chosen(response) == letters
+
+
+@pytest.mark.parametrize(
+    "words", ["Both (A) and (B)", "A and B", "O(n)", "T cells", "Vitamins A and D", "$F = ma$"]
+)
+def test_an_options_own_words_name_no_other(words):
+    options = ["One", "Two", words]
+    assert chosen(f"The answer is (C) {words}.", options) == chosen(f"\\boxed{{(C) {words}}}", options) == "C"
+    assert chosen(f"The answer is (C) {words} or (A) One.", options) == "C, A"
 
 
 def test_it_agrees_with_mmlu_pros_own_reading(shared):

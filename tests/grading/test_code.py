@@ -63,6 +63,36 @@ def test_right_programs_pass_in_each_layout():
     assert verdict("    return n + n", head) == verdict("def double(n): return n * 2", head) == "correct"
 
 
+RIGHT = "def double(n):\n    return 2 * n\n"
+HEAD = {
+    "prompt": 'def double(n):\n    """Twice."""\n',
+    "entry_point": "double",
+    "test": "def check(f): assert f(2) == 4",
+}
+
+
+@pytest.mark.parametrize(
+    ("response", "row"),
+    [
+        (f"```python\n{RIGHT}```\nUse:\n```python\n# An example input\nprint(double(2))\n```", FUNCTION),
+        (f"```python\n{RIGHT}```\n```python\ndef test_double():\n    assert double(1) == 2\n```", FUNCTION),
+        (f"```python\ndef double(n): pass\n```\nNo:\n```python\n{RIGHT}```\n```bash\nls\n```", FUNCTION),
+        ("1. Write:\n   ```python\n   def double(n):\n       return 2 * n\n   ```", HEAD),
+        (f"Here it is: ```python\n{RIGHT.strip()}```", FUNCTION),
+        (f"<answer>```python\n{RIGHT}```</answer>", FUNCTION),
+        ("```python\ndef double(n):\n    fence = '```'\n    return 2 * n\n```", FUNCTION),
+        ("```python\nm = 2 * n\nreturn m\n```", HEAD),
+        (f"```python\n{RIGHT}```", HEAD | {"prompt": "Write double, please."}),
+        ("```python\nfrom __future__ import annotations\ndef double(n: Whole): return 2 * n\n```", HEAD),
+        ("```python\nfrom __future__ import annotations\nprint(2 * int(input()))\n```", STREAMS),
+        ("```python\nprint(2 * int(input()))\n```\n```\ninput: 1\noutput: 2\n```", STREAMS),
+    ],
+)
+def test_a_right_program_is_found_as_models_write_it(response, row):
+    with Grader("code") as grader:
+        assert grader.submit(response, "", row, cut=False, opened_thinking=False).result().reward == 1
+
+
 def test_tests_can_use_objects_exceptions_and_changed_arguments():
     checks = [
         "box = Box(3)",

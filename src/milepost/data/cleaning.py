@@ -10,7 +10,7 @@ from milepost.console import warn
 from milepost.data.chat import Chat
 from milepost.data.findings import Findings
 from milepost.data.instructions import asks_for_marker, pose
-from milepost.data.layouts import Layout, read_label, read_prompt
+from milepost.data.layouts import Layout, is_prepared, read_label, read_prompt
 from milepost.data.problems import Messages, Problem
 from milepost.data.rows import Row
 from milepost.data.tasks import posed
@@ -58,7 +58,7 @@ def clean(
     """
     entries, task = [], task_of(reward)
     rows, data = posed(rows, data, task)
-    for entry in _distinct(rows, data, prompt, task, findings, playing):
+    for entry in _distinct(rows, data, prompt, reward, findings, playing):
         if entry.rivals:
             rivals = ", ".join(f"{label:.40} at {entry.row.unit} {at}" for label, at in entry.rivals.items())
             findings.add("conflict", entry.row, f"{entry.problem.label:.40}, but {rivals:.200}")
@@ -71,11 +71,12 @@ def clean(
 
 
 def _distinct(
-    rows: Iterable[Row], data: Data, prompt: Prompt, task: str, findings: Findings, playing: bool
+    rows: Iterable[Row], data: Data, prompt: Prompt, reward: Rewards, findings: Findings, playing: bool
 ) -> Iterable[_Entry]:
     """A maths problem is its words. To any other reward, spacing and the other columns may matter too."""
     entries: dict[str, _Entry] = {}
     repeats: dict[int, _Entry] = {}
+    task, has_function = task_of(reward), any(use not in REWARDS for use in uses(reward))
     mathematical, own = task in MATHEMATICAL, task == "judge" or task not in REWARDS
     for row, layout, cells, labelled in _laid_out(rows, data, findings, playing or own):
         state = json.dumps(layout.others(row), sort_keys=True, default=str) if playing else ""
@@ -93,8 +94,8 @@ def _distinct(
             whole = hash_json([messages, state])[:16] if state and not playing else ""
             if key in entries and entries[key].whole != whole:
                 key = whole
-            plain = (
-                own
+            plain = (is_prepared(row) and row.cells.get("plain") is True) or (
+                has_function
                 and layout.prompt == ("prompt",)
                 and isinstance(cells[0], str)
                 and cells[0].lstrip()[:2] != "[{"

@@ -70,11 +70,14 @@ class Layout:
         return prompt, label
 
     def others(self, row: Row) -> dict[str, Any]:
-        if row.cells.keys() - {"source", "plain"} == {"id", "prompt", "label", "row"} and isinstance(
-            row.cells["row"], dict
-        ):
-            return row.cells["row"]  # The source is a prepared file.
+        if is_prepared(row):
+            return row.cells["row"]
         return {name: cell for name, cell in row.cells.items() if (name,) not in (self.prompt, self.label)}
+
+
+def is_prepared(row: Row) -> bool:
+    names = row.cells.keys() - {"source", "plain"}
+    return names == {"id", "prompt", "label", "row"} and isinstance(row.cells["row"], dict)
 
 
 def is_header(names: list[str], data: Data) -> bool:

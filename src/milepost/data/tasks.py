@@ -7,6 +7,7 @@ from itertools import chain
 from string import ascii_uppercase
 from typing import Any
 
+from milepost.data.layouts import is_prepared, read_prompt
 from milepost.data.rows import Row
 from milepost.errors import UserError
 from milepost.grading.code import Tests, decoded
@@ -26,28 +27,39 @@ _LABELS = ("answer", "label", "answerkey", "answer_key", "answer_index", "correc
 
 def posed(rows: Iterable[Row], data: Data, reward: str) -> tuple[Iterable[Row], Data]:
     """Return the rows as the reward needs them, and the settings by which they are then read."""
+    rows = iter(rows)
+    head = [row for row in (next(rows, None),) if row]
+    rows = chain(head, rows)
+    if head and is_prepared(head[0]):
+        return rows, data
     filled = (row for row in rows if any(cell not in ("", None) for cell in row.cells.values()))
     if reward == "code":
         return (_program(row, data) for row in filled), _own_columns(data)
     if reward == "choice":
         return _choices(list(filled), data, _ASK[reward]), _own_columns(data)
-    rows = iter(rows)
-    head = [row for row in (next(rows, None),) if row]
     if reward in ("math", "deepscaler") and head and _is_choice(head[0], data):
-        return _choices([row for row in chain(head, rows) if row.cells], data, _ASK["math"]), _own_columns(
-            data
-        )
-    return chain(head, rows), data
+        return _choices(list(filled), data, _ASK["math"]), _own_columns(data)
+    return rows, data
 
 
-def letter_of(row: Row, column: str | None = None) -> str:
-    """Return the right option's letter, or nothing if the row has no label."""
-    cells, options = _cells(row), _options(row)
-    names = (_plain(column),) if column else _LABELS
+def lettered(row: Row) -> tuple[str, list[str]]:
+    """Return the right option's letter, and the options."""
+    return _letter(row, None), _options(row)
+
+
+def _label(row: Row, column: str | None) -> str:
+    cells, names = _cells(row), (_plain(column),) if column else _LABELS
     label = next((cells[name] for name in names if cells.get(name) not in (None, "")), "")
-    text = re.sub(
+    return re.sub(
         r"(?<=\d)\.0$", "", str(label[0] if isinstance(label, list) and len(label) == 1 else label).strip()
     )
+
+
+def _letter(row: Row, column: str | None) -> str:
+    """Return the right option's letter, or nothing if the row has no label."""
+    text, options, choices = _label(row, column), _options(row), decoded(_cells(row).get("choices"))
+    if isinstance(choices, dict) and text in (own := list(map(str, choices.get("label") or choices))):
+        return ascii_uppercase[own.index(text)]  # Some of ARC's rows count from 1.
     letters = ascii_uppercase[: len(options) or None]
     if not text or (len(bare := text.strip("().").upper()) == 1 and bare in letters):
         return text.strip("().").upper()
@@ -62,18 +74,29 @@ def letter_of(row: Row, column: str | None = None) -> str:
 
 
 def _is_choice(row: Row, data: Data) -> bool:
+    """In a maths set, columns called a and b may be operands, so there the label must be a letter."""
+    cells = _cells(row)
+    listed = cells.keys() & {"choices", "options"} or _label(row, data.label_column).strip("()").isalpha()
     try:
         return len(_options(row)) > 1 and bool(
-            _cells(row).get("correct_answer") or letter_of(row, data.label_column)
+            cells.get("correct_answer") or (listed and _letter(row, data.label_column))
         )
     except UserError:
         return False
 
 
+def _letters(rows: list[Row], column: str | None) -> list[str]:
+    """A label such as 2 counts the options, unless the set as a whole shows that labels are their text."""
+    pairs = [(_label(row, column), _options(row)) for row in rows]
+    if all(options.count(label) == 1 for label, options in pairs if label) and any(
+        len(label) > 1 or (label.isdecimal() and int(label) > len(options)) for label, options in pairs
+    ):
+        return [label and chr(ord("A") + options.index(label)) for label, options in pairs]
+    return ["A" if _cells(row).get("incorrect_answer_1") else _letter(row, column) for row in rows]
+
+
 def _choices(rows: list[Row], data: Data, ask: str) -> Iterator[Row]:
-    labels = [
-        "A" if _cells(row).get("incorrect_answer_1") else letter_of(row, data.label_column) for row in rows
-    ]
+    labels = _letters(rows, data.label_column)
     always_first = len(rows) >= ALWAYS_FIRST and set(labels) <= {"A", ""}
     for row, label in zip(rows, labels, strict=True):
         cells, options, question = _cells(row), _options(row), _question(row, data)
@@ -82,7 +105,12 @@ def _choices(rows: list[Row], data: Data, ask: str) -> Iterator[Row]:
                 f"{row.place}: a problem needs 2 to 26 options, as `choices`, `options` or columns A, B and so on. "
                 f"The columns are: {', '.join(row.cells):.400}."
             )
-        if label and (always_first or cells.get("incorrect_answer_1")):
+        *earlier, last = read_prompt(question, row) or [{"content": ""}]
+        is_listed = all(
+            re.search(rf"\b{letter}[).:] *{re.escape(option)}", last["content"])
+            for letter, option in zip(ascii_uppercase, options, strict=False)
+        )
+        if label and not is_listed and (always_first or cells.get("incorrect_answer_1")):
             # By the question alone, so that runs with other seeds have the same problems.
             draw = random.Random(" ".join(str(question).split()))
             order = sorted(range(len(options)), key=lambda _: draw.random())
@@ -90,10 +118,11 @@ def _choices(rows: list[Row], data: Data, ask: str) -> Iterator[Row]:
         listed = "\n".join(
             f"({letter}) {option}" for letter, option in zip(ascii_uppercase, options, strict=False)
         )
-        text = "\n\n".join(
-            str(part).strip() for part in (cells.get("passage"), question, listed, ask) if part
+        parts = (cells.get("passage"), last["content"], "" if is_listed else listed, ask)
+        text = "\n\n".join(str(part).strip() for part in parts if part)
+        yield _with(
+            row, [*earlier, last | {"content": text}] if last["content"] else "", label, options=options
         )
-        yield _with(row, text if question else "", label, options=options)
 
 
 def _options(row: Row) -> list[str]:
@@ -128,7 +157,7 @@ def _program(row: Row, data: Data) -> Row:
             f"`inputs` and `outputs` under `input_output`. The columns are: {', '.join(row.cells):.400}."
         )
     prompt = _question(row, data)
-    if isinstance(prompt, str) and prompt.strip() and "tests" not in row.cells:
+    if isinstance(prompt, str) and prompt.strip():
         if tests.head:
             prompt = f"Complete this function:\n\n```python\n{tests.head.strip()}\n```"
         elif tests.checks:

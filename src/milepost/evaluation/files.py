@@ -8,7 +8,7 @@ from pathlib import Path
 from milepost.data import Problem
 from milepost.data.layouts import PROMPTS, read_label
 from milepost.data.rows import Row, read_rows
-from milepost.data.tasks import letter_of
+from milepost.data.tasks import lettered
 from milepost.errors import UserError
 from milepost.grading import Grade, Grader
 from milepost.grading.answers import ends_in_box, is_thinking
@@ -40,8 +40,10 @@ def _submit(grader: Grader, row: Row, reward: str) -> Future[Grade]:
             f"{row.place}: a row needs a response, as text, and either an answer or a label. "
             f"Its columns are: {', '.join(row.cells):.400}."
         )
+    others = {name: cell for name, cell in row.cells.items() if _plain(name) not in ("response", *columns)}
     if reward == "choice":
-        if not (label := letter_of(row)):
+        label, others["options"] = lettered(row)
+        if not label:
             raise UserError(f"{row.place}: the row has no answer or label, as an option's letter or number.")
     elif columns and reward != "code":
         label = read_label(cells[columns[0]], row, tuple(columns), mathematical=reward in MATHEMATICAL)
@@ -50,9 +52,9 @@ def _submit(grader: Grader, row: Row, reward: str) -> Future[Grade]:
     opened = _is_true(cells.get("opened_thinking"))
     unfinished = (reward != "code" and ends_in_box(response)) or is_thinking(response, opened)
     cut = _is_true(cells["cut"]) if "cut" in cells else unfinished
-    others = {name: cell for name, cell in row.cells.items() if _plain(name) not in ("response", *columns)}
     asked = next((cells[name] for name in PROMPTS if isinstance(cells.get(name), str)), None)
-    problem = Problem("", [{"role": "user", "content": asked}] if asked else [], label, others)
+    prompt = [{"role": "user", "content": asked}] if asked else []
+    problem = Problem("", prompt, label, others, plain=isinstance(cells.get("prompt"), str))
     return grader.grade(problem.attempt([{"role": "assistant", "content": response}], cut, opened))
 
 

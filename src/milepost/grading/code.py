@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import textwrap
 import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from typing import Any, Self
 from milepost.grading import sandbox
 from milepost.grading.verdicts import Verdict
 
-_FENCE = re.compile(r"^[ \t]*```([^\n`]*)\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_READS = r"^[^#\n]*(?:\binput\(|\bstdin\b|\b(?:open|read)\(0)"
 _PASSED = 42
 _CASES = ("verifier_metadata.unit_tests", "unit_tests", "input_output", "reward_model.ground_truth", "tests")
 
@@ -46,6 +47,9 @@ class Tests:
                 str(cells.get("prompt") or ""),
                 cells.get("canonical_solution"),
             )
+            if not str(name).isidentifier():
+                return None
+            head = head if _parsed(head) else ""  # The prompt may be words.
             return cls(f"{cells['test']}\ncheck({name})", [name], head, solution=body and head + body)
         if isinstance(asserts := cells.get("test_list"), list) and asserts:
             setup = [*(cells.get("test_imports") or ()), cells.get("test_setup_code") or ""]
@@ -66,28 +70,54 @@ class Tests:
         return None
 
 
-def find_program(response: str) -> str | None:
-    """Return the last fenced program that is more than an example of its use or, with no fence, the whole text."""
+def find_programs(response: str) -> list[str]:
+    """Return the fenced blocks of Python or, with no fence, the whole text."""
     text = response.rpartition("</think>")[2].replace("\r\n", "\n")
-    blocks = [
-        block
-        for kind, block in _FENCE.findall(text)
-        if kind.strip().lower() in ("", "python", "python3", "py")
-    ]
-    if not blocks:
-        return None if "```" in text or not text.strip() else text
-    return next(
-        (block for block in reversed(blocks) if re.search(r"\b(def|class|input|stdin|open)\b", block)),
-        blocks[-1],
-    )
+    if "```" not in text:
+        return [text] if text.strip() else []
+    blocks, kind, margin, lines = list[str](), None, "", list[str]()
+    for line in text.split("\n"):
+        before, fence, after = line.partition("```")
+        words, starts_line = after.lstrip("`").lower().split() or [""], not before.strip()
+        if kind is None:
+            if fence and "`" not in "".join(words) and (starts_line or len(words) == 1):
+                kind, margin, lines = words[0], before * starts_line, []
+        elif fence and (starts_line or words[0][:1] in ("", "<")):
+            if kind in ("", "python", "python3", "py") and (block := "\n".join([*lines, before])).strip():
+                # A block in a list is indented as its fence is.
+                blocks.append(re.sub(f"(?m)^{margin}", "", block) if block.startswith(margin) else block)
+            kind = None
+        else:
+            lines.append(line)
+    return blocks
+
+
+def choose_program(blocks: list[str], tests: Tests) -> str:
+    """Return the last block that defines what the tests call, or reads their input. The others are examples."""
+    names = "|".join(map(re.escape, tests.names))
+    wanted = rf"^(?:(?:def|class) +(?:{names})\b|(?:{names}) *=)" if tests.checks else _READS
+    for sign in (wanted, r"^[ \t]*(?:def|class|return)\b"):
+        for block in reversed(blocks):
+            if re.search(sign, block, re.MULTILINE):
+                return block
+    return blocks[-1]
 
 
 def run_tests(program: str, tests: Tests, seconds: int, walls: bool) -> Verdict:
     for given, wanted in tests.cases:
-        status, output = sandbox.run(f"import site; site.setquit()\n{program}", given, seconds, walls)
+        status, output = sandbox.run(_after("import site; site.setquit()", program), given, seconds, walls)
         if status != 0 or _words(output) != _words(wanted):
             return Verdict.timeout if status is None else Verdict.wrong
     return _run_checks(program, tests, seconds, walls) if tests.checks else Verdict.correct
+
+
+def _after(head: str, program: str) -> str:
+    """Join two pieces of code. Imports from `__future__` must come first, and a body alone must be indented."""
+    if re.search(r"^return\b", program, re.MULTILINE):
+        program = textwrap.indent(program, "    ")
+    future = re.compile(r"^from __future__ import .*\n?", re.MULTILINE)
+    whole = f"{head}\n{program}\n"
+    return "".join(future.findall(whole)) + future.sub("", whole)
 
 
 def _run_checks(program: str, tests: Tests, seconds: int, walls: bool) -> Verdict:
@@ -96,7 +126,7 @@ def _run_checks(program: str, tests: Tests, seconds: int, walls: bool) -> Verdic
             asked, asking, answered, answering = ends = (*os.pipe(), *os.pipe())
             for end in ends:
                 pipes.callback(os.close, end)
-            code = f"{tests.head}\n{program}".replace("from __future__ import annotations", "")
+            code = _after(tests.head, program)
             calls = {
                 f"serve({asked}, {answering}, {code!r})": (asked, answering),
                 f"check({answered}, {asking}, {tests.head!r}, {tests.names}, {tests.checks!r}, {_PASSED})": (
@@ -120,9 +150,7 @@ def _calls() -> str:
 
 def _with_names(checks: str, solution: str) -> tuple[str, list[str]]:
     """A name that the tests do not bind is the model's, unless it is Python's and the solution leaves it so."""
-    nodes: list[ast.AST] = []
-    with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
-        nodes += ast.walk(ast.parse(checks))
+    nodes = _parsed(checks)
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     used -= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     used -= {getattr(node, key, None) for node in nodes for key in ("name", "asname", "arg")}
@@ -132,6 +160,12 @@ def _with_names(checks: str, solution: str) -> tuple[str, list[str]]:
         name for name in used if name in defined or not (name in modules or hasattr(builtins, name))
     )
     return "".join(f"import {module}\n" for module in modules) + checks, names
+
+
+def _parsed(code: str) -> list[ast.AST]:
+    with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        return list(ast.walk(ast.parse(code)))
+    return []
 
 
 def decoded(cell: Any) -> Any:

@@ -87,8 +87,9 @@ class Mathematical(Reward):
 
 class Choice(Reward):
     def submit(self, attempt: Attempt) -> Future[Grade]:
+        options = attempt.row.get("options")
         if is_thinking(attempt.response, attempt.opened_thinking) or not (
-            letters := chosen(attempt.response)
+            letters := chosen(attempt.response, options if isinstance(options, list) else ())
         ):
             return _unanswered(attempt)
         return done(graded(float(letters == attempt.label), attempt.cut, letters))
@@ -104,19 +105,20 @@ class Code(Reward):
 
     def submit(self, attempt: Attempt) -> Future[Grade]:
         if is_thinking(attempt.response, attempt.opened_thinking) or not (
-            program := code.find_program(attempt.response)
+            blocks := code.find_programs(attempt.response)
         ):
             return _unanswered(attempt)
-        return self.threads.submit(self._grade, program, attempt)
+        return self.threads.submit(self._grade, blocks, attempt)
 
     def close(self) -> None:
         self.threads.shutdown(cancel_futures=True)
 
-    def _grade(self, program: str, attempt: Attempt) -> Grade:
+    def _grade(self, blocks: list[str], attempt: Attempt) -> Grade:
         """A program that runs out of time is the model's fault, so it is never left out."""
         self.load()
         if (tests := code.Tests.of(attempt.row)) is None:
             raise UserError(f"The reward `code` finds no tests in the columns {', '.join(attempt.row):.300}.")
+        program = code.choose_program(blocks, tests)
         verdict = code.run_tests(program, tests, self.settings.code_seconds, self.settings.sandbox)
         return (
             Grade(0.0, verdict)
