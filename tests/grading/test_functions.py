@@ -34,6 +34,15 @@ def grades(reward, responses=("It is \\boxed{5}",), plain=False, **settings):
     [
         ("def reward(text, answer, extra): return extra['level'] * (answer in text)", 3, "correct"),
         ("def reward(prompt, messages): return len(messages) * (prompt == '2 + 3?')", 2, "correct"),
+        (
+            "def reward(prompt, completion, answer): return answer == '5' and 'boxed' in completion",
+            1,
+            "correct",
+        ),
+        ("def reward(response, row, scale=2): return scale * row['level']", 6, "correct"),
+        ("def reward(solution_str, answer): return answer in solution_str", 1, "correct"),
+        ("def reward(solution_str, **more): return more.get('extra_info', {}).get('bonus', 0)", 0.5, "wrong"),
+        ("import numpy\ndef reward(solution_str): return {'score': 0.5, 'acc': numpy.True_}", 0.5, "correct"),
         ("def reward(response, *, level): return level", 3, "correct"),
         ("def reward(response): return {'correct': 0, 'format': 1.5}", 1.5, "wrong"),
         ("def reward(response): return {'correct': True, 'length': -0.5}", 0.5, "correct"),
@@ -84,6 +93,20 @@ def test_trls_none_omits_only_its_own_part(tmp_path):
     assert (grade.reward, grade.left_out) == (1, False) and grades(other)[0].left_out
 
 
+def test_other_parts_do_not_decide_accuracy_when_the_correct_one_abstains(tmp_path):
+    other = write(tmp_path, "def reward(completions, **_): return [None]")
+    [grade] = grades({"correct": Part(use=other), "other": Part(use="math")})
+    assert (grade.reward, grade.verdict) == (1, "error")
+
+
+def test_verls_function_gets_its_ground_truth_as_the_column_has_it(tmp_path):
+    with Grader(
+        write(tmp_path, "def reward(solution_str, ground_truth): return ground_truth == 5")
+    ) as grader:
+        row = {"reward_model": {"ground_truth": 5}}
+        assert grader.submit("", "5", row, cut=False, opened_thinking=False).result().reward == 1
+
+
 def test_async_calls_overlap_up_to_the_concurrency_and_time_out_alone(tmp_path):
     reward = write(
         tmp_path,
@@ -113,6 +136,11 @@ def test_nothing_that_a_function_starts_outlives_it(tmp_path, ending):
 def test_a_functions_memory_is_limited(tmp_path):
     with pytest.raises(UserError, match=r"passed grading\.memory_gb"):
         grades(write(tmp_path, "def reward(response): return len(bytearray(10**9))"), memory_gb=0.5)
+
+
+def test_a_key_of_data_does_not_remove_an_inherited_mix():
+    with pytest.raises(UserError, match="mix takes the place of data"):
+        load_recipe("quickstart", ["mix.a.source=arithmetic", "data.max_prompt_tokens=9"])
 
 
 def test_plan_finds_a_misspelt_function_before_the_model_is_here(tmp_path):

@@ -87,7 +87,9 @@ class Grader:
             f"{name}.{key}": value for name, grade in given.items() for key, value in grade.parts.items()
         }
         total = math.fsum(self._parts[name].weight * grade.reward for name, grade in given.items())
-        if decisive := given.get(CORRECT):
+        if decisive := grades.get(
+            CORRECT
+        ):  # If it abstains, the other parts must not make a response correct.
             return Grade(total, decisive.verdict, decisive.answer, parts)
         late = any(grade.verdict is Verdict.timeout for grade in given.values())
         return Grade(total, Verdict.timeout, parts=parts) if late else graded(total, cut, parts=parts)

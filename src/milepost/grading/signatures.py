@@ -9,6 +9,8 @@ from typing import Any
 from milepost.grading.verdicts import CORRECT, Attempt, Grade, Verdict, graded
 
 _BY_PLACE = ("response", "label", "row")
+_VERLS = {"response": "solution_str", "label": "ground_truth"}
+_FROM_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _LABELS = ("label", "answer", "solution", "ground_truth")
 
 
@@ -19,23 +21,22 @@ class Signature:
         self.is_trl, self.is_verl = "completions" in names, "solution_str" in names
 
     def arguments(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
-        """A parameter with a name that we do not know is the response, the label or the row, by its place."""
-        known = _for_trl(attempt) if self.is_trl else _by_name(attempt)
+        """Unknown names take in turn those of the response, the label and the row that no parameter names."""
+        known = _for_trl(attempt) if self.is_trl else _by_name(attempt, self.is_verl)
+        names = {each.name for each in self.parameters}
+        free = [key for key in _BY_PLACE if not (self.is_trl or names & {key, _VERLS.get(key)})]
         placed, named = list[Any](), dict[str, Any]()
         for place, each in enumerate(self.parameters):
-            by_place = each.kind is not each.KEYWORD_ONLY and place < 3 and not (self.is_trl or self.is_verl)
             if each.kind is each.VAR_KEYWORD:
-                further = known if self.is_trl else {}
-                named |= {
-                    key: further[key] for key in further.keys() - {other.name for other in self.parameters}
-                }
+                further = known if self.is_trl else _FROM_VERL if self.is_verl else ()
+                named |= {key: known[key] for key in further if key not in names}
             elif each.kind is each.VAR_POSITIONAL:
-                placed += [known[key] for key in _BY_PLACE[place:]] if by_place else []
+                placed += [] if self.is_verl else [known[key] for key in free]
             else:
-                value = known.get(
-                    each.name,
-                    known[_BY_PLACE[place]] if by_place else attempt.row.get(each.name, each.default),
-                )
+                value = known.get(each.name, attempt.row.get(each.name, each.default))
+                if free and each.name not in known and each.kind is not each.KEYWORD_ONLY:
+                    in_place = _BY_PLACE.index(free[0]) == place and not self.is_verl
+                    value = known[free.pop(0)] if in_place or value is each.empty else value
                 if value is each.empty:
                     raise TypeError(
                         f"nothing is called {each.name}: there are {', '.join({**known, **attempt.row})}"
@@ -54,8 +55,8 @@ class Signature:
         if self.is_verl:  # Its other entries are only for the curves.
             parts = {
                 str(key): float(value)
-                for key, value in result.items()
-                if isinstance(value, Real) and math.isfinite(value)
+                for key, given in result.items()
+                if isinstance(value := _scalar(given), Real) and math.isfinite(value)
             }
             return graded(
                 _number(result.get("score")),
@@ -67,10 +68,14 @@ class Signature:
         return graded(math.fsum(parts.values()), cut, parts=parts)
 
 
-def _by_name(attempt: Attempt) -> dict[str, Any]:
+def _by_name(attempt: Attempt, is_verl: bool) -> dict[str, Any]:
+    """verl hands over its column's own value, which may be a number or a list."""
+    column = attempt.row.get("reward_model")
+    own = column.get("ground_truth") if is_verl and isinstance(column, dict) else None
     return {
         **dict.fromkeys(("response", "solution_str"), attempt.response),
-        **dict.fromkeys(("label", "ground_truth"), attempt.label),
+        "label": attempt.label,
+        "ground_truth": attempt.label if own is None else own,
         **{key: attempt.row.get(key) for key in ("data_source", "extra_info")},
         "row": attempt.row,
         "prompt": attempt.question,
@@ -88,8 +93,12 @@ def _for_trl(attempt: Attempt) -> dict[str, Any]:
     return {key: [value] for key, value in columns.items()}
 
 
+def _scalar(result: Any) -> Any:
+    return result.item() if getattr(result, "shape", None) == () else result
+
+
 def _number(result: Any) -> float:
-    value = result.item() if getattr(result, "shape", None) == () else result
+    value = _scalar(result)
     if not (isinstance(value, Real) and math.isfinite(value)):
         raise ValueError
     return float(value)

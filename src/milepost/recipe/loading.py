@@ -178,7 +178,8 @@ def _merge(base: dict[str, Any], changes: dict[str, Any], keys: Keys = ()) -> di
     """Mappings merge key by key. `null` removes an evaluation set, a source, a part of a reward or a sweep's line."""
     merged = dict(base)
     for one, other in (("mix", "data"), ("data", "mix")) if not keys else ():
-        if changes.get(one) and other not in changes:  # Either takes the place of an inherited other.
+        is_whole = isinstance(given := changes.get(one), dict) and (one == "mix" or "source" in given)
+        if is_whole and given and other not in changes:  # Either takes the place of an inherited other.
             merged.pop(other, None)
     for key, value in changes.items():
         if (value is None and (*keys, key)[0] in ("eval", "sweep", "mix") and len(keys) < 2) or (
