@@ -129,6 +129,11 @@ def test_a_cheat_earns_nothing(cheat):
     assert verdict(cheat) == "wrong"
 
 
+@pytest.mark.parametrize("body", ["raise StopIteration", "import os; os._exit(0)"])
+def test_a_loop_of_tests_cannot_be_cut_short(body):
+    assert verdict(f"def even(n): {body}", {"test_list": ["assert all(map(even, [2, 4]))"]}) == "wrong"
+
+
 @pytest.mark.parametrize("row", [FUNCTION, STREAMS])
 @pytest.mark.parametrize(
     "runaway",

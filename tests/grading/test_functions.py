@@ -164,3 +164,8 @@ def test_plan_finds_a_misspelt_function_before_the_model_is_here(tmp_path):
 def test_a_mistake_in_the_recipe_gets_one_clear_line(setting, message):
     with pytest.raises(UserError, match=message):
         load_recipe("quickstart", [setting])
+
+
+def test_setting_one_part_keeps_the_reward_that_was_there():
+    reward = load_recipe("quickstart", ["reward.boxed={use: math, weight: 0.1}"]).reward
+    assert reward == {"correct": Part(use="last_number"), "boxed": Part(use="math", weight=0.1)}

@@ -21,6 +21,7 @@ from milepost.store.run import PROBLEMS as PROBLEMS
 from milepost.store.run import RESPONSES as RESPONSES
 from milepost.store.run import STARTED as STARTED
 
+_UNGRADED = (Verdict.error, Verdict.timeout)
 ORIGIN = ("source", "revision", "config", "split")
 """The settings that say where the problems came from."""
 
@@ -72,8 +73,12 @@ class Evaluation:
     def shares(self) -> dict[str, float]:
         """The share of each problem's samples that are correct or, where that means nothing, their mean reward."""
         if not self.is_accuracy:
+            lowest = min(
+                each.reward for each in self.responses
+            )  # So a sample without a reward flatters nothing.
             return {
-                problem: fmean(each.reward for each in samples) for problem, samples in self.samples.items()
+                problem: fmean(lowest if each.verdict in _UNGRADED else each.reward for each in samples)
+                for problem, samples in self.samples.items()
             }
         return {problem: accuracy(samples) for problem, samples in self.samples.items()}
 

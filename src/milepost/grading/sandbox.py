@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -78,10 +79,14 @@ def run(
 
 def wait(process: subprocess.Popen[bytes], seconds: int) -> int | None:
     """Return the status, or None if the time ran out."""
-    with suppress(subprocess.TimeoutExpired):
-        if (status := process.wait(seconds * WALL_FACTOR)) not in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            return status
-    return None
+    timer = threading.Timer(
+        seconds * WALL_FACTOR, process.kill
+    )  # A wait with a timeout would poll, and so be late.
+    timer.daemon = True
+    timer.start()
+    status = process.wait()
+    timer.cancel()
+    return None if status in (-signal.SIGKILL, 128 + signal.SIGKILL) else status
 
 
 @cache

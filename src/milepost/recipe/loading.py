@@ -5,6 +5,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from milepost.recipe.messages import explain
 from milepost.recipe.pretraining import AnyRecipe, kind_of
 from milepost.recipe.problems import tools_by_name
 from milepost.recipe.references import model_reference, resolve_references, with_settings
+from milepost.recipe.rewards import CORRECT
 from milepost.recipe.schema import Training
 from milepost.recipe.sweeps import cells
 from milepost.store import shipped
@@ -88,6 +90,11 @@ class _Draft:
         return draft
 
     def set(self, keys: Keys, value: Any, origin: str, home: Path) -> None:
+        if "reward" in keys[:-1]:  # One part is added to a reward that had none, which stays as `correct`.
+            place = keys[: keys.index("reward") + 1]
+            section = reduce(lambda below, key: below.get(key) or {}, place[:-1], self.settings)
+            if isinstance(whole := section.get("reward") or self.settings.get("reward", "math"), str):
+                self.set(place, {CORRECT: whole}, origin, self.homes.get(place, home))
         pending = [(keys, value)]
         for path, below in pending:
             self.origins[path] = origin

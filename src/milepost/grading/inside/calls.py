@@ -7,10 +7,10 @@ stays on the model's side, and the tests get a handle that equals nothing else.
 from __future__ import annotations
 
 import builtins
-import json
 import os
 import sys
-from collections import deque
+from _collections import deque
+from _json import encode_basestring_ascii, make_encoder, make_scanner
 
 TYPE_CHECKING = False  # Importing typing would take longer than most tests do.
 if TYPE_CHECKING:
@@ -20,17 +20,31 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, 
 _MAX_BYTES = 64 << 20
 
 
+class _Json:
+    """The settings of JSON's C functions. Importing `json` itself would double the time that a response takes."""
+
+    strict, object_hook, object_pairs_hook, parse_int = True, None, None, int
+    parse_float = parse_constant = float
+
+
+_decode = make_scanner(_Json)  # type: ignore[arg-type]
+_encode = make_encoder(None, repr, encode_basestring_ascii, None, ":", ",", False, False, True)
+
+
 class Line:
     def __init__(self, reading: int, writing: int) -> None:
         self.reading, self.writing = os.fdopen(reading, "rb"), os.fdopen(writing, "wb")
         self.objects: list[Any] = []
 
     def send(self, value: Any) -> None:
-        self.writing.write(json.dumps(self.packed(value)).encode() + b"\n")
+        self.writing.write("".join(_encode(self.packed(value), 0)).encode() + b"\n")
         self.writing.flush()
 
     def receive(self, handle: Any) -> Any:
-        return self.unpacked(json.loads(self.reading.readline(_MAX_BYTES)), handle)
+        try:
+            return self.unpacked(_decode(self.reading.readline(_MAX_BYTES).decode(), 0)[0], handle)
+        except Exception:  # The other side has ended or talks nonsense, which no test may catch.
+            os._exit(1)
 
     def packed(self, value: Any) -> Any:
         if isinstance(value, Handle):
@@ -71,7 +85,8 @@ class Handle:
         error, result, changed = line.receive(lambda number: Handle(line, number))
         if error:  # A test may expect an exception, but none may end the tests early.
             kind = getattr(builtins, error, None)
-            raise kind() if isinstance(kind, type) and issubclass(kind, Exception) else RuntimeError()
+            is_plain = isinstance(kind, type) and issubclass(kind, Exception) and kind is not StopIteration
+            raise kind() if kind and is_plain else RuntimeError()
         for argument, now in zip(arguments, changed, strict=True):
             if isinstance(argument, list | dict | set) and argument != now:
                 argument.clear()
