@@ -77,17 +77,17 @@ def test_engines_on_their_own_nodes_keep_up(undisturbed):
 
 
 def test_an_engine_killed_in_a_rollout_costs_no_sample(undisturbed, capfd):
-    generate = SGLangFleet.generate
+    generate, killed = SGLangFleet._generate, []
 
-    def kill_after_the_first_sample(fleet, *arguments):
-        for count, item in enumerate(generate(fleet, *arguments)):
-            if (count, fleet.updates) == (0, 2):
-                os.kill(fleet.servers[1].pids[0], signal.SIGKILL)
-            yield item
+    async def kill_after_the_first_sample(fleet, *arguments):
+        completion = await generate(fleet, *arguments)
+        if fleet.updates == 2 and not killed:
+            killed.append(os.kill(fleet.servers[1].pids[0], signal.SIGKILL))
+        return completion
 
     # Few requests at a time, so that some are unfinished at the kill.
     with (
-        patch.object(SGLangFleet, "generate", kill_after_the_first_sample),
+        patch.object(SGLangFleet, "_generate", kill_after_the_first_sample),
         patch("milepost.rollout.sglang.fleet.CONCURRENT_REQUESTS", 2),
     ):
         run = train(undisturbed.path.with_name("killed"), *DISAGGREGATED)

@@ -297,12 +297,12 @@ def test_data_parallel_ranks_on_a_further_node_keep_up_at_another_temperature(vl
 
 @pytest.mark.slow
 def test_an_engine_that_dies_in_a_rollout_or_an_update_is_restarted_with_the_current_weights(vllm, tmp_path):
-    generate, begin, killed = VllmFleet.generate, VllmFleet._begin_update, []
+    open_sessions, begin, killed = VllmFleet.open, VllmFleet._begin_update, []
 
     def kill_the_worker_in_the_second_rollout(fleet, *arguments):
         if fleet.updates == 2:
             os.kill(logged_processes(fleet.servers[0].log, "Worker")[-1], signal.SIGKILL)
-        return generate(fleet, *arguments)
+        return open_sessions(fleet, *arguments)
 
     def kill_the_core_in_the_third_update(fleet, server):
         """It dies owing an answer, for which vLLM's server would wait for ever."""
@@ -314,7 +314,7 @@ def test_an_engine_that_dies_in_a_rollout_or_an_update_is_restarted_with_the_cur
         return ThreadPoolExecutor().submit(begin, fleet, server).result(timeout=120)
 
     with (
-        patch.object(VllmFleet, "generate", kill_the_worker_in_the_second_rollout),
+        patch.object(VllmFleet, "open", kill_the_worker_in_the_second_rollout),
         patch.object(VllmFleet, "_begin_update", kill_the_core_in_the_third_update),
     ):
         run = train(tmp_path / "run", *vllm, "rollout.nodes=1", **SIZES)

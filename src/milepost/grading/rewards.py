@@ -4,7 +4,7 @@ import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from milepost.console import warn
 from milepost.errors import UserError
@@ -22,17 +22,18 @@ JUDGE_CALLS = 32
 _NUMERIC = ("last_number", "gsm8k")
 
 
-class Reward:
-    def submit(self, attempt: Attempt) -> Future[Grade]:
-        raise NotImplementedError
+class Reward(Protocol):
+    def submit(self, attempt: Attempt) -> Future[Grade]: ...
 
     def load(self) -> None:
         """Find now what would fail at the first response."""
+        return
 
     def can_read(self, label: str) -> Future[bool]:
         return done(True)
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return
 
 
 class Mathematical(Reward):

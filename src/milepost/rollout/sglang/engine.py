@@ -21,7 +21,7 @@ class Server(Processes[Client]):
     def _programs(self, recipe: Recipe, folder: Path, site: Site) -> Iterator[Program]:
         for node, line in zip(self.nodes, command_lines(recipe, folder, site), strict=True):
             # Otherwise the address is found by way of a public DNS server's.
-            environment = {"SGLANG_HOST_IP": node.address, "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+            environment = {"SGLANG_HOST_IP": node.address}
             if len(self.nodes) == 1:  # torch's store would listen on every interface. A file needs no port.
                 store = self.log.with_name(f".store-{secrets.token_hex(8)}")
                 environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{store}"

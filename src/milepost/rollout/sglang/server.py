@@ -18,6 +18,7 @@ def parse(arguments: list[str]) -> Any:
     """SGLang's own parser would take a misspelt flag for the one that it abbreviates."""
     from sglang.srt.server_args import ServerArgs
 
+    os.environ["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"  # Ours is longer by what SGLang keeps back.
     parser = argparse.ArgumentParser("sglang", usage=argparse.SUPPRESS, allow_abbrev=False)
     ServerArgs.add_cli_args(parser)
     return ServerArgs.from_cli_args(parser.parse_args(arguments))
