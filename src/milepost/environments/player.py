@@ -22,13 +22,13 @@ from milepost.grading import Grade, Grader, Verdict
 from milepost.recipe import EvalSet, Recipe, load_function
 from milepost.recipe.imports import is_installed
 from milepost.recipe.problems import Task
+from milepost.recipe.rewards import CORRECT
 from milepost.rollout.engine import Engine, Sampling, Session
 from milepost.rollout.waves import with_sessions
 from milepost.tools.schemas import load_tools
 from milepost.tools.toolbox import Toolbox
 
 type Environment = Callable[[Problem, Conversation], Awaitable[Any]]
-_CORRECT = "correct"
 
 
 async def answer(problem: Problem, chat: Conversation) -> Grade | float:
@@ -140,14 +140,14 @@ def _score(chat: Conversation, result: Any) -> None:
             result.verdict,
         )
         return
-    episode, parts = chat.episode, result if isinstance(result, Mapping) else {_CORRECT: result}
+    episode, parts = chat.episode, result if isinstance(result, Mapping) else {CORRECT: result}
     if not parts or not all(
         isinstance(each, Real | np.bool_) and math.isfinite(each) for each in parts.values()
     ):
         raise TypeError(f"it returned {result!r:.200}, and not a finite number or a mapping of them")
     episode.reward = float(sum(map(float, parts.values())))
     episode.parts = {str(name): float(value) for name, value in parts.items()} if parts is result else {}
-    decisive = parts.get(_CORRECT, episode.reward)
+    decisive = parts.get(CORRECT, episode.reward)
     if chat.graded and chat.graded.reward == decisive:
         episode.verdict = chat.graded.verdict
     elif decisive >= 1:

@@ -38,6 +38,10 @@ def is_bridged(config: dict[str, Any]) -> bool:
 
 def check_bridged(config: dict[str, Any]) -> None:
     """Refuse the values that Bridge and transformers take differently."""
+    if config["model_type"] == "deepseek_v3" and config.get("q_lora_rank", 1) is None:
+        raise UserError(
+            "q_lora_rank is null, and Milepost builds a deepseek_v3 only with compressed queries."
+        )
     rope = read_rope(config)
     if rope["rope_type"] != "yarn":
         return

@@ -87,9 +87,8 @@ class Run(Job[Rollout]):
         self.weights.connect(self.engines, shipment, stale=stale)
         reading.check()
         graders = stack.enter_context(start_graders(recipe, nodes, folder.path))
-        self.sampler = Sampler(
-            recipe, read_problems(folder.problems), self.chat, graders, self.engines, folder.progress.touch
-        )
+        problems = read_problems(folder.problems)
+        self.sampler = Sampler(recipe, problems, self.chat, graders, self.engines, folder.progress.touch)
         self.sampler.order.restore(state)
         if guards.probe_limit(recipe) is not None and self.step < recipe.train.last_step:
             self._probe(taking_turns=shared or offload)

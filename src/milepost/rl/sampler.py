@@ -27,9 +27,8 @@ class Sampler:
     ) -> None:
         self.recipe, self.problems, self.engine, self.heartbeat = recipe, problems, engine, heartbeat
         graders, algorithm = grader if isinstance(grader, Mapping) else {"": grader}, recipe.algorithm
-        self.players = {
-            name: Player(recipe, chat, graders[name], task) for name, task in recipe.sources.items()
-        }
+        tasks = recipe.sources.items()
+        self.players = {name: Player(recipe, chat, graders[name], task) for name, task in tasks}
         weights = {name: source.weight for name, source in recipe.mix.items()}
         self.order = Order(problems, weights, recipe.seed, algorithm.retire_after)
         usual = rewards_differ if algorithm.resample else bool

@@ -29,11 +29,10 @@ from milepost.trainer.balance import RouterLosses
 from milepost.trainer.bridge import HAVE_TRANSFORMER_ENGINE
 from milepost.trainer.hyena import weights as vortex
 from milepost.trainer.hyena.provider import HyenaProvider
-from milepost.trainer.naming import hf_names, open_bridge
+from milepost.trainer.naming import check_names, open_bridge
 from milepost.trainer.nemotron.provider import NemotronProvider
 from milepost.trainer.positions import Positions
 from milepost.trainer.settings import configure
-from milepost.weights.source import check_accounts
 
 
 class Model:
@@ -82,9 +81,7 @@ class Model:
         weights += [item for chunk in self.bare for item in chunk.named_buffers() if "expert_bias" in item[0]]
         for _, value in weights:
             value.data.fill_(torch.nan)
-        needed = {name for task in self._tasks for name in hf_names(task)}
-        stored = set(self.bridge.hf_pretrained.state.keys())
-        check_accounts(self.folder, missing=list(needed - stored), leftover=list(stored - needed))
+        check_names(self._tasks, set(self.bridge.hf_pretrained.state.keys()), self.folder)
         self.bridge.load_hf_weights(self.bare)
         if unfilled := [name for name, value in weights if not value.isfinite().all()]:
             raise UserError(f"{self.folder} has no finite weights for {', '.join(unfilled[:4])}.")

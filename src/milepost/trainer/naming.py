@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,22 @@ from torch import Tensor
 from milepost.errors import UserError
 from milepost.trainer.bridge import AutoBridge, MegatronMappingRegistry, StateDict, StateSource
 from milepost.weights.plain import PlainTensors
+from milepost.weights.source import check_accounts
+
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 
 class _Source(StateSource):
     """Bridge's own reader takes FP8 values without their scales, and knows only one name for each tensor."""
 
     def __init__(self, folder: Path) -> None:
-        self.tensors = PlainTensors(folder)
+        self.tensors = cache(lambda: PlainTensors(folder))  # A config alone is enough to build the model.
 
     def get_all_keys(self) -> list[str]:
-        return list(self.tensors.trained)
+        return list(self.tensors().trained)
 
     def load_tensors(self, keys: list[str]) -> dict[str, Tensor]:
-        return {name: self.tensors.read(name) for name in keys}
+        return {name: self.tensors().read(name) for name in keys}
 
 
 def open_bridge(folder: Path) -> Any:
@@ -35,10 +38,15 @@ def open_bridge(folder: Path) -> Any:
     return bridge
 
 
-def hf_names(task: Any) -> Iterable[str]:
-    """Return the tensors that one of Megatron's weights is made of."""
-    names = task.mapping.hf_param
-    return [names] if isinstance(names, str) else names.values()
+def check_names(tasks: list[Any], stored: set[str], folder: Path) -> None:
+    """Refuse a folder that lacks a tensor or has one too many. A rank's tasks have only its own experts."""
+    needed = {}
+    for task in tasks:
+        names = task.mapping.hf_param
+        needed |= dict.fromkeys([names] if isinstance(names, str) else names.values(), task.global_param_name)
+    kinds = {_EXPERT.sub("", name) for name in needed}
+    missing = [f"{name} (for {needed[name]})" for name in needed.keys() - stored]
+    check_accounts(folder, missing, [name for name in stored if _EXPERT.sub("", name) not in kinds])
 
 
 def _with_local_experts(registry: Any, *mappings: Any) -> None:

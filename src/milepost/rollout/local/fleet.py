@@ -1,5 +1,6 @@
 """The local engines of a run."""
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -29,11 +30,10 @@ class LocalFleet(SessionEngine):
         if nodes.device == "cpu":  # One engine uses all of a machine's cores, with one copy of the model.
             slots = list({nodes.nodes[slot.node].address: slot for slot in reversed(slots)}.values())
         self.on_cpu = nodes.device == "cpu"
-        self.engines = []
+        self.engines, kind = list[Worker](), "milepost.rollout.local.engine:LocalEngine"
         for index, slot in enumerate(slots):
-            device = "cpu" if nodes.device == "cpu" else f"{nodes.device}:{slot.device}"
+            device = "cpu" if self.on_cpu else f"{nodes.device}:{slot.device}"
             settings = (folder.absolute(), recipe.train.precision, device, len(nodes.nodes[slot.node].cores))
-            kind = "milepost.rollout.local.engine:LocalEngine"
             self.engines.append(nodes.spawn(f"engine{index}", slot.node, kind, *settings))
         self.schedules = [Schedule(engine, self.batch_size) for engine in self.engines]
 
@@ -67,8 +67,7 @@ class _Send:
 
     def __call__(self, tensors: Tensors) -> None:
         if dist.is_initialized() and dist.get_rank() != 0:
-            for _ in tensors:
-                pass
+            deque(tensors, maxlen=0)
             return
         loading: list[Future[Any]] = []
         for bucket in self.shipment.buckets(tensors):
