@@ -40,7 +40,7 @@ def open_bridge(folder: Path) -> Any:
 
 def check_names(tasks: list[Any], stored: set[str], folder: Path) -> None:
     """Refuse a folder that lacks a tensor or has one too many. A rank's tasks have only its own experts."""
-    needed = {}
+    needed: dict[str, str] = {}
     for task in tasks:
         names = task.mapping.hf_param
         needed |= dict.fromkeys([names] if isinstance(names, str) else names.values(), task.global_param_name)
