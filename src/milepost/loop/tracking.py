@@ -42,7 +42,7 @@ def start_wandb(run: RunFolder, recipe: Training) -> Any:
             f"W&B did not start, so the log is kept offline. Send it: wandb sync {id_file.parent}/offline-run-*"
         )
         wandb.teardown()  # It would hold on to the run's ID.
-        options["mode"] = "offline"
+        options["mode"], options["settings"].init_timeout = "offline", 90  # A short one was for the server.
         tracked = wandb.init(**options)
     # W&B's own step cannot go back, so it would drop the steps that a resumed run takes again.
     tracked.define_metric("*", step_metric="step")
