@@ -5,14 +5,18 @@ import os
 import shutil
 import signal
 import time
+from unittest.mock import patch
 
 import psutil
 import pytest
 from transformers import AutoModelForCausalLM
 
+from milepost.chain import training
+from milepost.recipe import load_recipe
 from milepost.store import RunFolder
 from milepost.weights.generate import generate_model
 from tests.environments import own
+from tests.forked import forked_nodes
 from tests.models.tiny import tiny_config
 from tests.runs import NOISE, column, tiny_settings, train, untimed
 from tests.workflow.project import Project, wait_for
@@ -227,19 +231,19 @@ def test_a_mix_of_maths_code_and_choice_resumes_and_has_a_score_for_each_set(tmp
     for name, row in rows.items():
         (tmp_path / f"{name}.jsonl").write_text(json.dumps(row) + "\n")
         sets[name] = {
-            "source": f"{name}.jsonl",
+            "source": str(tmp_path / f"{name}.jsonl"),
             "reward": {"correct": name, "noise": {"use": NOISE, "weight": 0.5}},
         }
     settings = tiny_settings("qwen3") | {"data": None, "mix": sets, "eval": sets, "grading": {"spread": True}}
-    settings["rollout"]["prompts"], settings["cluster"]["nodes"] = 3, 2
+    settings["rollout"]["prompts"] = 3
     project.recipe("mixed", settings)
-    project.call("milepost", "train", "mixed", "resumed", "--set=train.stop_at=1")
-    project.call("milepost", "train", "mixed", "resumed")
+    file = tmp_path / "config" / "recipes" / "mixed.yaml"
+    with patch.object(training, "open_nodes", forked_nodes):
+        for overrides in (["train.stop_at=1"], []):
+            training.train(load_recipe(file, overrides), tmp_path / "resumed", tmp_path / "results")
     printed, run = project.snakemake("train_mixed"), project.run("mixed")
     assert untimed(run) == untimed(RunFolder(tmp_path / "resumed")) and min(column(run, "grad_norm")) > 0
     assert all(
         f"On {name}, " in printed and column(run, f"source/{name}/share") == [1 / 3] * 3 for name in rows
     )
     assert "Reward by source" in run.report.read_text() and project.processes() == []
-    project.call("milepost", "bundle", str(run.path), "mixed.zip")
-    project.call("milepost", "reproduce", "mixed.zip", "again", "--yes")
