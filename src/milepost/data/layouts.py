@@ -44,9 +44,9 @@ class Layout:
     @classmethod
     def of(cls, row: Row, data: Data) -> Self:
         columns = _columns(row.cells)
-        labels = LABELS if any(_plain(".".join(column)) in LABELS for column in columns) else (SOLUTION,)
+        labels = LABELS if any(plain_name(".".join(column)) in LABELS for column in columns) else (SOLUTION,)
         usual = [
-            column for column in columns if _plain(".".join(column)) in PROMPTS and not data.prompt_column
+            column for column in columns if plain_name(".".join(column)) in PROMPTS and not data.prompt_column
         ]
         are_equal = len(usual) > 1 and all(row.cells[each[0]] == row.cells[usual[0][0]] for each in usual)
         twins = tuple(usual[1:]) if are_equal else ()
@@ -81,8 +81,8 @@ def is_prepared(row: Row) -> bool:
 
 
 def is_header(names: list[str], data: Data) -> bool:
-    wanted = (_plain(data.prompt_column),) if data.prompt_column else (*PROMPTS, "test_list")
-    return sum(map(bool, names)) > 1 and any(_plain(name) in wanted for name in names)
+    wanted = (plain_name(data.prompt_column),) if data.prompt_column else (*PROMPTS, "test_list")
+    return sum(map(bool, names)) > 1 and any(plain_name(name) in wanted for name in names)
 
 
 def read_prompt(cell: Any, row: Row) -> Messages:
@@ -151,7 +151,7 @@ def _final_answer(text: str, row: Row, column: Column) -> str:
         return ""
     if (marked := marked_answer(text)) is not None:
         return marked
-    if _plain(column[-1]) == SOLUTION and len(text.split()) > 10:
+    if plain_name(column[-1]) == SOLUTION and len(text.split()) > 10:
         return ""  # A worked solution that does not mark its answer.
     if row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", text):
         raise UserError(
@@ -202,7 +202,7 @@ def _columns(cells: dict[str, Any]) -> list[Column]:
 
 def _choose(row: Row, columns: list[Column], role: str, names: tuple[str, ...]) -> Column:
     exact = [column for column in columns if (".".join(column),) == names]
-    found = exact or [column for column in columns if _plain(".".join(column)) in map(_plain, names)]
+    found = exact or [column for column in columns if plain_name(".".join(column)) in map(plain_name, names)]
     if len(found) == 1:
         return found[0]
     either = " or ".join(".".join(column) for column in found)
@@ -214,5 +214,5 @@ def _choose(row: Row, columns: list[Column], role: str, names: tuple[str, ...]) 
     )
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())

@@ -7,7 +7,7 @@ from itertools import chain
 from string import ascii_uppercase
 from typing import Any
 
-from milepost.data.layouts import is_prepared, read_prompt
+from milepost.data.layouts import is_prepared, plain_name, read_prompt
 from milepost.data.rows import Row
 from milepost.errors import UserError
 from milepost.grading.code import Tests, decoded
@@ -48,7 +48,7 @@ def lettered(row: Row) -> tuple[str, list[str]]:
 
 
 def _label(row: Row, column: str | None) -> str:
-    cells, names = _cells(row), (_plain(column),) if column else _LABELS
+    cells, names = _cells(row), (plain_name(column),) if column else _LABELS
     label = next((cells[name] for name in names if cells.get(name) not in (None, "")), "")
     return re.sub(
         r"(?<=\d)\.0$", "", str(label[0] if isinstance(label, list) and len(label) == 1 else label).strip()
@@ -175,7 +175,9 @@ def _question(row: Row, data: Data) -> Any:
     if isinstance(request := decoded(cells.get("responses_create_params")), dict) and not data.prompt_column:
         return request.get("input")
     if names := [
-        name for name in ((_plain(data.prompt_column),) if data.prompt_column else QUESTIONS) if name in cells
+        name
+        for name in ((plain_name(data.prompt_column),) if data.prompt_column else QUESTIONS)
+        if name in cells
     ]:
         return cells[names[0]]
     raise UserError(
@@ -193,8 +195,4 @@ def _own_columns(data: Data) -> Data:
 
 
 def _cells(row: Row) -> dict[str, Any]:
-    return {_plain(name): cell for name, cell in row.cells.items()}
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return {plain_name(name): cell for name, cell in row.cells.items()}
