@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from milepost.cluster.devices import CUDA
+from milepost.devices.kinds import CUDA
 from milepost.models import Architecture
 from milepost.plan import memory
 from milepost.plan.grids import Grids

@@ -18,7 +18,7 @@ from step_trl import share_fast_products
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from milepost.cluster.tuning import tune_cpu
+from milepost.devices.tuning import tune_cpu
 from milepost.recipe import Sft, load_recipe
 from milepost.sft.batches import ChatBatches
 from milepost.store import RunFolder

@@ -137,7 +137,7 @@ def simulate(folder: Path, ahead: int) -> None:
             (training, "mark_trained", MagicMock()),
             (rl, "TrainerGroup", lambda *_: trainer),
             (rl, "Saves", saves),
-            (rl, "Watch", MagicMock(**{"return_value.training": lambda *_: ExitStack()})),
+            (rl, "Monitor", MagicMock(**{"return_value.training": lambda *_: ExitStack()})),
             (rl, "start_fleet", lambda *_: Engines()),
         ):
             stack.enter_context(patch.object(module, name, replacement, create=True))

@@ -24,9 +24,9 @@ import yaml
 from huggingface_hub import snapshot_download
 from step_memory import watched
 
-from milepost.cluster.products import by_onednn, product_dtype
-from milepost.cluster.tuning import tune_cpu
 from milepost.data import Chat, read_problems
+from milepost.devices.products import by_onednn, product_dtype
+from milepost.devices.tuning import tune_cpu
 from milepost.models import Architecture
 from milepost.recipe import Recipe, load_recipe
 from milepost.store import RunFolder

@@ -19,9 +19,9 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from milepost.cluster.products import product_dtype, use_fast_products
-from milepost.cluster.tuning import tune_cpu
 from milepost.data import read_problems
+from milepost.devices.products import product_dtype, use_fast_products
+from milepost.devices.tuning import tune_cpu
 from milepost.grading import Grader
 from milepost.recipe import Recipe, load_recipe
 from milepost.rl.sampler import problem_at

@@ -14,13 +14,13 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from milepost.rl.run import Run
-from milepost.rollout.buckets import Shipment
+from milepost.rl.run import RlJob
+from milepost.rollout.buckets import Bucketer
 from tests.runs import train
 
 
 @dataclass(frozen=True)
-class Counted(Shipment):
+class Counted(Bucketer):
     log: Path = Path()
 
     def buckets(self, tensors):
@@ -30,15 +30,15 @@ class Counted(Shipment):
             yield bucket
 
 
-def compare(run: Run) -> None:
+def compare(run: RlJob) -> None:
     from bench.weights import Counted  # The ranks cannot find a class of __main__.
 
     fleet, log, checksums = run.engines, run.folder.path / "bytes.txt", []
-    fleet.shipment, [server], sender = Counted(**vars(fleet.shipment), log=log), fleet.servers, fleet._sender
+    fleet.bucketer, [server], sender = Counted(**vars(fleet.bucketer), log=log), fleet.servers, fleet._sender
     for way, stages in (("Each stage", 2), ("Through rank 0", 1)):
         log.unlink(missing_ok=True)
-        fleet._spoil_weights(server.client)
-        spoilt = fleet._checksums(server.client)
+        fleet._randomize_weights(server.client)
+        randomized = fleet._checksums(server.client)
         with patch.object(
             fleet, "_sender", lambda servers, stages=stages: replace(sender(servers), stages=stages)
         ):
@@ -48,7 +48,7 @@ def compare(run: Run) -> None:
         for rank, size in map(str.split, log.read_text().splitlines()):
             sent[rank] += int(size)
         shares = ", ".join(f"rank {rank} {size / sent.total():.1%}" for rank, size in sorted(sent.items()))
-        print(f"{way}: {sent.total():,} bytes; {shares}; {len(checksums[-1] - spoilt)} tensors changed.")
+        print(f"{way}: {sent.total():,} bytes; {shares}; {len(checksums[-1] - randomized)} tensors changed.")
     print(
         f"The {len(checksums[0])} checksums are {'equal' if checksums[0] == checksums[1] else 'NOT equal'}."
     )
@@ -64,5 +64,5 @@ if __name__ == "__main__":
         "parallel.ep=2",
     ]
     settings += ["rollout.nodes=1", "rollout.engine_devices=2", "rollout.bucket_mib=0.2", "train.steps=2"]
-    with patch.object(Run, "send_weights", compare):
+    with patch.object(RlJob, "send_weights", compare):
         train(folder / "run", *settings, "guards.logprob_gap=1e-4")

@@ -21,6 +21,22 @@ def shared():
     return folder
 
 
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    """A project whose runs have stand-ins for their ranks and engines."""
+    from tests.standin import Tiny
+
+    monkeypatch.chdir(tmp_path)
+    return Tiny(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    from tests.standin import Tiny, outcome
+
+    return outcome(Tiny(tmp_path_factory.mktemp("undisturbed")).go())
+
+
 def pytest_collection_modifyitems(items):
     """`make test` hands out whole files to two processes. With the longest first, both end together."""
     first = ("test_slurm.py", "test_install.py")

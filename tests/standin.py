@@ -16,7 +16,7 @@ import numpy as np
 from milepost.chain import exporting, training
 from milepost.chain.folders import Models
 from milepost.chain.pins import pin, with_added_template
-from milepost.chain.steps import Run
+from milepost.chain.steps import RunSteps
 from milepost.data.prepare import prepare_evaluation
 from milepost.evaluation.models import evaluate_model
 from milepost.grading import pool, rewards, worker
@@ -85,7 +85,7 @@ class Engine:
     def __init__(self, folder, reach, phase=None):
         self.weights, self.reach, self.phase = hash_file(folder / WEIGHTS), reach, phase
 
-    def connect(self, turns, shipment, *, stale):
+    def connect(self, turns, bucketer, *, stale):
         self.trainer = turns.trainer
         self.weights = self.trainer.weights if stale else self.weights
 
@@ -150,8 +150,8 @@ def standing_in(reach=lambda phase: None):
             ),
             (exporting, "export", export),
             (rl, "TrainerGroup", lambda *_: Trainer(reach)),
-            (rl, "Watch", MagicMock(**{"return_value.training": lambda *_: ExitStack()})),
-            (rl, "Shipment", MagicMock()),
+            (rl, "Monitor", MagicMock(**{"return_value.training": lambda *_: ExitStack()})),
+            (rl, "Bucketer", MagicMock()),
             (rl, "start_fleet", lambda nodes, placement, recipe, folder, logs: Engine(folder, reach)),
             (start, "start_engine", start_engine),
         ):
@@ -212,7 +212,7 @@ class Tiny:
         with standing_in(reach):
             reach("named")
             training.train(loaded, folder.path, self.results)
-            run = Run.of(frozen := read_frozen(folder), folder, self.results)
+            run = RunSteps.of(frozen := read_frozen(folder), folder, self.results)
             training.make_model(run.models.base)
             for key, name in run.eval_names.items():
                 for step in (0, frozen.train.last_step):

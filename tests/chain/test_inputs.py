@@ -7,9 +7,9 @@ from unittest.mock import patch
 
 import pytest
 
-from milepost.chain.verifying import verify
 from milepost.data import Chat, Problem
 from milepost.errors import UserError
+from milepost.maintenance.verifying import verify
 from milepost.recipe import Prompt
 from milepost.report.scores import write_report
 from milepost.store import MANIFEST, Manifest, manifest_path

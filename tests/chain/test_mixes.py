@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from milepost.chain.inspection import verify
 from milepost.data import Problem
 from milepost.data.mix import Order
 from milepost.evaluation.results import Evaluation
 from milepost.evaluation.sampling import regrade
+from milepost.maintenance.verifying import verify
 from milepost.report.scores import write_report
 from tests.report.runs import make_run
 from tests.runs import column, untimed

@@ -12,14 +12,14 @@ import pytest
 from typer.testing import CliRunner
 
 from milepost.chain import training
-from milepost.chain.cleaning import find_spare, remove
-from milepost.chain.verifying import verify
 from milepost.cli import app
 from milepost.corpus.tokenize import tokenize
 from milepost.errors import UserError
-from milepost.pretrain.run import Run
+from milepost.maintenance.cleaning import find_spare, remove
+from milepost.maintenance.verifying import verify
+from milepost.pretrain.run import PretrainingJob
 from milepost.recipe.pretraining import Corpus
-from milepost.report.bundle import write_bundle
+from milepost.sharing.bundle import write_bundle
 from milepost.store import RunFolder
 from tests.forked import forked_nodes
 from tests.pretrain.runs import run, tiny_pretraining
@@ -39,14 +39,14 @@ def go(project, *overrides, name="tiny"):
 
 
 def during(step, act):
-    learn = Run.learn
+    learn = PretrainingJob.learn
 
     def disturbed(self, batch):
         if len(self.history) == step:
             act()
         return learn(self, batch)
 
-    return patch.object(Run, "learn", disturbed)
+    return patch.object(PretrainingJob, "learn", disturbed)
 
 
 @pytest.fixture(scope="module")

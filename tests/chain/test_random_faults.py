@@ -8,9 +8,9 @@ from functools import cache
 
 import pytest
 
-from milepost.chain.cleaning import find_spare, remove
-from milepost.chain.verifying import verify
 from milepost.errors import MilepostError, UserError
+from milepost.maintenance.cleaning import find_spare, remove
+from milepost.maintenance.verifying import verify
 from tests.standin import PHASES, Killed, Tiny, fail_at, outcome
 
 FILES = ("part.py", "chat.jinja", "sums.jsonl", "held.jsonl")

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from milepost.chain.pins import Uncounted, pin
-from milepost.chain.stages import shrink_stages, stages_of
 from milepost.data import read_problems
 from milepost.data.overlap import find_overlap
 from milepost.evaluation.models import evaluate_model
@@ -14,8 +13,9 @@ from milepost.models import Architecture
 from milepost.plan import make_plan
 from milepost.recipe import load_recipe
 from milepost.recipe.frozen import read_frozen
-from milepost.report.bundle import write_bundle
-from milepost.report.runs import Run
+from milepost.rehearsal.stages import shrink_stages, stages_of
+from milepost.report.runs import RunResults
+from milepost.sharing.bundle import write_bundle
 from milepost.store import Manifest
 from tests.runs import column, tiny_settings, write_recipe
 from tests.standin import fail_at, standing_in
@@ -40,7 +40,7 @@ def test_problems_that_an_earlier_stage_trained_on_are_flagged_also_in_a_bundle(
     write_bundle(second.path, archive := tiny.path / "paper.zip")
     shutil.unpack_archive(archive, tiny.path)
     for path in (second.path, tiny.path / "paper"):
-        result = Run.read(path).results["held"]
+        result = RunResults.read(path).results["held"]
         assert not find_overlap(read_problems(second.problems), result.before.problems)
         assert result.twins.keys() == result.before.shares.keys()
 

@@ -14,7 +14,7 @@ from milepost.models.architecture import families
 from milepost.models.keys import check_keys, unknown_keys
 from milepost.plan.sizes import sizes_of
 from milepost.recipe import load_recipe
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.weights import read_tensors
 from milepost.weights.convert import convert
 from milepost.weights.download import download
@@ -130,7 +130,7 @@ def test_no_bucket_parts_the_projections_that_sglang_joins(tmp_path):
     published("deepseek_v3", tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
     tensors = [(name, stored[name]) for name in Architecture.read(tmp_path).tensors()]
-    for bucket in Shipment(tmp_path, True, 1).buckets(tensors):
+    for bucket in Bucketer(tmp_path, True, 1).buckets(tensors):
         joined = [
             entry.name for entry in bucket.entries if "q_a_proj" in entry.name or "kv_a_proj" in entry.name
         ]

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from milepost.cluster.probe import Probe
+from milepost.doctor.probe import Probe
 from milepost.trainer.rank import Rank
 from tests.models.tiny import tiny_config
 from tests.runs import layout

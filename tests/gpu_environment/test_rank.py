@@ -78,9 +78,9 @@ def test_a_rank_on_a_cpu_needs_no_driver(monkeypatch):
 )
 def test_doctors_trials_get_as_far_as_they_can_without_a_gpu(trial, ending):
     """A kernel compiles and loads, is never called, and so gives the wrong result."""
-    from milepost.cluster.devices import CUDA
+    from milepost.devices.kinds import CUDA
 
-    program = "from tests.gpu_environment import h100; h100.install(); from milepost.cluster import trials; "
+    program = "from tests.gpu_environment import h100; h100.install(); from milepost.doctor import trials; "
     command = [sys.executable, "-c", f"{program}trials.{trial}('cuda')"]
     done = subprocess.run(command, env=CUDA.variables("127.0.0.1"), capture_output=True, text=True)
     assert done.stderr.strip().endswith(ending) if ending else done.returncode == 0, done.stderr[-4000:]

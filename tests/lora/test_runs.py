@@ -9,15 +9,15 @@ import pytest
 from peft import AutoPeftModelForCausalLM
 
 from milepost.chain import training
-from milepost.chain.cleaning import find_spare
 from milepost.chain.freeze import freeze
-from milepost.chain.mending import mend
 from milepost.chain.pins import pin
-from milepost.chain.verifying import verify
+from milepost.chain.repair import repair
 from milepost.errors import UserError
 from milepost.loop.saves import Saves
+from milepost.maintenance.cleaning import find_spare
+from milepost.maintenance.verifying import verify
 from milepost.plan import make_plan
-from milepost.rl.run import Run
+from milepost.rl.run import RlJob
 from milepost.store import MANIFEST, Manifest, RunFolder, hash_file
 from milepost.weights import read_tensors
 from milepost.weights.adapter import RECORD
@@ -81,14 +81,14 @@ def test_a_run_leaves_an_adapter_and_a_merged_model(whole):
 
 
 def test_a_killed_run_resumes_bit_for_bit_after_a_move(whole, tmp_path):
-    sample = Run.sample
+    sample = RlJob.sample
 
     def fail(run, step):
         if step == 3:
             raise KeyboardInterrupt
         return sample(run, step)
 
-    with patch.object(Run, "sample", fail), pytest.raises(KeyboardInterrupt):
+    with patch.object(RlJob, "sample", fail), pytest.raises(KeyboardInterrupt):
         train(tmp_path / "first", "broken", LORA)
     resumed = train((tmp_path / "first").rename(tmp_path / "second"), "broken", LORA)
     assert [json.loads(line)["from_step"] for line in resumed.attempts.read_text().splitlines()] == [0, 2]
@@ -158,7 +158,7 @@ def test_the_adapter_follows_the_model_when_the_steps_are_set_back(moved):
     results, run = moved
     train(results, "whole", LORA, "train.steps=2")
     assert run.adapter.resolve().name == run.model.resolve().name == "step2"
-    mend(training.Run.of(recipe_in(results, LORA), run, results))
+    repair(training.RunSteps.of(recipe_in(results, LORA), run, results))
     assert run.adapter.resolve().name == "step3"
 
 

@@ -5,13 +5,13 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from milepost.chain.rehearsal import shrink
 from milepost.cli import app
 from milepost.errors import UserError
 from milepost.models import read_config
 from milepost.models.positions import context_length, with_rope
 from milepost.plan import make_plan
 from milepost.recipe import load_recipe, run_id
+from milepost.rehearsal.shrinking import shrink
 from milepost.weights.generate import generate_model
 from tests.models.tiny import FURTHER, tiny_config
 from tests.runs import layout, tiny_recipe

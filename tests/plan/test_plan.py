@@ -41,7 +41,7 @@ def test_shipped_sizes_are_the_published_ones(shared, name, model, parameters):
 
 def test_the_command_prints_json_and_imports_no_torch():
     program = (
-        "import sys; from milepost.cli import app; import milepost.chain.graph;"
+        "import sys; from milepost.cli import app; import milepost.workflow.graph;"
         "app(['plan', 'qwen3_235b', '--json'], standalone_mode=False);"
         "assert not {'torch', 'transformers', 'ray', 'numpy'} & sys.modules.keys()"
     )

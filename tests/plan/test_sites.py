@@ -7,8 +7,8 @@ import yaml
 from typer.testing import CliRunner
 
 from milepost.cli import app
-from milepost.cluster.site import Site
 from milepost.errors import UserError
+from milepost.launch.site import Site
 from milepost.plan import make_plan
 from milepost.plan.hardware import capability
 from milepost.plan.memory import GB, total

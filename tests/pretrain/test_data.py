@@ -6,7 +6,7 @@ import pytest
 from milepost.chain.corpora import index_corpus
 from milepost.chain.folders import generate
 from milepost.chain.freeze import freeze
-from milepost.chain.steps import Run
+from milepost.chain.steps import RunSteps
 from milepost.corpus.indexed import IndexedDatasetBuilder
 from milepost.corpus.sampling import Sequences
 from milepost.corpus.tokenize import tokenize
@@ -22,7 +22,7 @@ from tests.pretrain.runs import tiny_pretraining
 
 def batches(folder, *overrides):
     recipe = tiny_pretraining(folder, *overrides)
-    run = Run.of(recipe, RunFolder(folder / run_id(recipe)), folder)
+    run = RunSteps.of(recipe, RunFolder(folder / run_id(recipe)), folder)
     freeze(recipe, run.folder)
     generate(recipe.model.sizes, run.models.base.hf, run.models.base.scratch)
     tokenize(run.corpus.corpus, run.corpus.path)

@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from milepost.chain.steps import Run
+from milepost.chain.steps import RunSteps
 from milepost.corpus.indexed import IndexedDataset
 from milepost.errors import GuardError, UserError
 from milepost.pretrain.batches import Batches
@@ -45,7 +45,7 @@ def agree(one, other, tolerance=1e-5):
 
 def shared_inputs(finished):
     recipe = load_recipe(finished.recipe)
-    return Run.of(recipe, finished, finished.path.parent / "shared")
+    return RunSteps.of(recipe, finished, finished.path.parent / "shared")
 
 
 def test_the_run_is_plain_torch_with_warm_up_cosine_decay_and_undecayed_norms(alone):

@@ -2,15 +2,18 @@
 
 import json
 import tarfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from milepost.chain.inspection import verify
+from milepost.maintenance.verifying import verify
+from milepost.moved import MOVED
+from milepost.recipe.functions import hash_function
 from milepost.store import RunFolder
 from tests.ranks import on_ranks
 from tests.releases import record
-from tests.runs import sampled, train
+from tests.runs import NOISE, sampled, train
 
 HERE = Path(__file__).parent
 pytestmark = pytest.mark.parametrize("release", ["62fdca2"])
@@ -66,6 +69,23 @@ def test_every_recipe_key_has_its_default(release):
 
 def test_every_shipped_recipe_has_its_id(release):
     assert recorded(release, "ids").items() <= record.run_ids().items()
+
+
+def test_the_rehearsals_reward_has_its_hash(release):
+    """It is part of the ID of every run that names it, so chain/noise.py can neither change nor move."""
+    with tarfile.open(HERE / f"{release}.tar.xz") as archive:
+        assert json.load(archive.extractfile("run/run.json"))["inputs"]["reward"] == hash_function(NOISE)
+
+
+def test_every_old_path_leads_to_a_module(release):
+    assert [old for old in MOVED if not find_spec(find_spec(f"milepost.{old}").loader_state)] == []
+
+
+def test_an_old_path_gives_the_same_module_as_the_new_one(release):
+    from milepost.chain import inspection
+    from milepost.maintenance import status
+
+    assert inspection is status and status.__spec__.name == "milepost.maintenance.status"
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from milepost.chain.steps import Run as Steps
+from milepost.chain.steps import RunSteps
 from milepost.errors import UserError
 from milepost.evaluation.gains import split_gain
 from milepost.evaluation.responses import Response
@@ -14,7 +14,7 @@ from milepost.evaluation.results import Evaluation
 from milepost.grading import Verdict
 from milepost.recipe import eval_key, load_recipe, run_id
 from milepost.report.comparison import compare
-from milepost.report.runs import Run
+from milepost.report.runs import RunResults
 from milepost.report.scores import write_report
 from milepost.store import MANIFEST, Manifest, RunFolder
 from tests.report.runs import make_run, write_metrics
@@ -82,12 +82,12 @@ def test_the_snapshot_is_chosen_on_one_set_and_reported_on_another(tmp_path):
     assert (say.after, say.flags) == (0.4, ["the best snapshot on dev"]) and "too high" in dev.flags[0]
 
     Manifest(step="checkpoint").write(run.snapshot(6) / MANIFEST)
-    assert Run.read(run.path).unscored == ["say", "dev", "twin"]
+    assert RunResults.read(run.path).unscored == ["say", "dev", "twin"]
 
 
 def test_the_workflow_scores_the_snapshots_that_there_are_or_will_be(tmp_path):
     recipe = load_recipe("quickstart", ["select_on=arithmetic", "train.snapshot_every=3"])
-    run = Steps.of(recipe, folder := RunFolder(tmp_path / "run"), tmp_path)
+    run = RunSteps.of(recipe, folder := RunFolder(tmp_path / "run"), tmp_path)
 
     def candidates():
         return [int(path.parent.name.removeprefix("step")) for path in run.before_selection()]
@@ -99,7 +99,7 @@ def test_the_workflow_scores_the_snapshots_that_there_are_or_will_be(tmp_path):
 
 
 def evaluation(tmp_path, *problems):
-    known = Run.read(make_run(tmp_path / "run", [], []).path).results["say"].before
+    known = RunResults.read(make_run(tmp_path / "run", [], []).path).results["say"].before
     responses = [
         Response(problem.id, index, "", "", 1, False, False, Verdict(verdict), float(verdict == "correct"))
         for problem, verdicts in zip(known.problems, problems, strict=False)

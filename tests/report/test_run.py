@@ -11,10 +11,10 @@ import pytest
 
 from milepost.errors import UserError
 from milepost.evaluation.sampling import regrade
-from milepost.report.bundle import write_bundle
-from milepost.report.runs import Run
+from milepost.report.runs import RunResults
 from milepost.report.scores import write_report
 from milepost.report.wording import cautions, headline
+from milepost.sharing.bundle import write_bundle
 from tests.report.runs import HOSTILE, make_run, write_metrics
 
 
@@ -28,12 +28,14 @@ from tests.report.runs import HOSTILE, make_run, write_metrics
     ],
 )
 def test_the_result_in_a_sentence(tmp_path, before, after, sentence):
-    assert sentence in headline(Run.read(make_run(tmp_path / "run", before, after).path).results["say"])
+    assert sentence in headline(
+        RunResults.read(make_run(tmp_path / "run", before, after).path).results["say"]
+    )
 
 
 def test_a_gain_on_problems_that_were_trained_on_is_set_apart(tmp_path):
     run = make_run(tmp_path / "run", [29], [*range(10), 29], trained_on=range(10))
-    [caution] = cautions(Run.read(run.path).results["say"])
+    [caution] = cautions(RunResults.read(run.path).results["say"])
     assert caution.startswith("10 of the 30 problems were also trained on. On the others the change is +0.0")
 
 
@@ -69,10 +71,10 @@ def test_a_set_without_a_score_leaves_a_page_and_the_earlier_scores(tmp_path, ca
 def test_a_curve_holds_only_steps_that_were_graded_alike(tmp_path):
     make_run(tmp_path / "run", range(6), range(9), "train.steps=5")
     run = make_run(tmp_path / "run", range(6), range(12))
-    curve = Run.read(run.path).curve("say")
+    curve = RunResults.read(run.path).curve("say")
     assert {step: score.value for step, score in curve.items()} == {0: 0.2, 5: 0.3, 10: 0.4}
     regrade(next(run.path.glob("eval/*/step5")), "math")
-    assert list(Run.read(run.path).curve("say")) == [0, 10]
+    assert list(RunResults.read(run.path).curve("say")) == [0, 10]
 
 
 def test_a_bundle_holds_the_reward_that_regraded_the_run(tmp_path):

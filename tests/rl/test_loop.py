@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from milepost.errors import GuardError, UserError
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.rollout.local import fleet
 from milepost.store import RunFolder
 from tests.runs import column, train
@@ -31,7 +31,7 @@ def test_stale_weights_exceed_the_gap_and_stop_the_run(tmp_path):
     assert "differ by" in json.loads(run.progress.read_text())["failure"]
 
 
-class Lossy(Shipment):
+class Lossy(Bucketer):
     def buckets(self, tensors):
         return super().buckets(
             item for item in tensors if item[0] != "model.layers.2.mlp.experts.5.up_proj.weight"
@@ -40,7 +40,7 @@ class Lossy(Shipment):
 
 def test_a_dropped_tensor_stops_the_run_whatever_the_gap(tmp_path):
     with (
-        patch("milepost.rl.run.Shipment", Lossy),
+        patch("milepost.rl.run.Bucketer", Lossy),
         pytest.raises(GuardError, match=r"lacks model.layers.2.mlp.experts.5.up"),
     ):
         train(tmp_path / "run", "guards.logprob_gap=null")

@@ -81,7 +81,7 @@ def test_the_probe_finds_an_engine_that_differs_only_at_far_positions(tmp_path):
 def test_one_process_compares_each_cell_of_a_sweep_with_transformers(tmp_path):
     write_recipe(file := tmp_path / "cell.yaml", tiny_settings("qwen3"))
     script = (
-        "import sys; from milepost.chain.fidelity import compare_with_transformers as compare; "
+        "import sys; from milepost.rehearsal.checks import compare_with_transformers as compare; "
         "from milepost.recipe import load_recipe; [print(compare(load_recipe(sys.argv[1]))) for _ in range(2)]"
     )
     done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, text=True, check=False)

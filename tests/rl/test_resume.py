@@ -6,9 +6,9 @@ from unittest.mock import patch
 
 import pytest
 
-from milepost.chain.inspection import verify
 from milepost.errors import UserError
-from milepost.rl.run import Run
+from milepost.maintenance.verifying import verify
+from milepost.rl.run import RlJob
 from milepost.store import MANIFEST, Manifest
 from tests.runs import column, layout, sampled, train, untimed
 
@@ -24,14 +24,14 @@ def weights(run):
 
 def interrupt(folder, *settings, at):
     """Every worker is killed at the start of a step."""
-    sample = Run.sample
+    sample = RlJob.sample
 
     def fail(run, step):
         if step == at:
             raise KeyboardInterrupt
         return sample(run, step)
 
-    with patch.object(Run, "sample", fail), pytest.raises(KeyboardInterrupt):
+    with patch.object(RlJob, "sample", fail), pytest.raises(KeyboardInterrupt):
         train(folder, *settings)
 
 

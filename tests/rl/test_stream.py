@@ -15,14 +15,14 @@ from milepost.concurrency import Tasks
 from milepost.errors import GuardError, UserError
 from milepost.recipe import load_recipe, run_id
 from milepost.recipe.schema import Algorithm
-from milepost.report.bundle import write_bundle
 from milepost.rl.loss import PolicyLoss
-from milepost.rl.run import Run
+from milepost.rl.run import RlJob
 from milepost.rollout.engine import Completion, Request, Sampling, SessionEngine
+from milepost.sharing.bundle import write_bundle
 from milepost.trainer.batch import Example
 from tests import standin
-from tests.chain.test_reproduce import reproduce
 from tests.runs import column, train
+from tests.sharing.test_reproduce import reproduce
 
 AHEAD = ["rollout.ahead=2", "rollout.nodes=1", "logging.rollouts=true"]
 
@@ -131,7 +131,7 @@ def test_the_gap_is_of_current_tokens_and_the_weights_are_of_all():
 @contextmanager
 def a_response_across_the_first_update(tokens):
     """Start a long response before the weights are sent, and hold each part of it against the trainer's weights."""
-    send, seen = Run.send_weights, []
+    send, seen = RlJob.send_weights, []
 
     def send_in_mid_response(run):
         if seen:
@@ -153,7 +153,7 @@ def a_response_across_the_first_update(tokens):
             seen.append((completion.versions, np.abs(found - completion.logprobs)))
         return None
 
-    with patch.object(Run, "send_weights", send_in_mid_response):
+    with patch.object(RlJob, "send_weights", send_in_mid_response):
         yield
     crossing = [each for each in seen if len(each[0]) > 1]  # SGLang may have ended one early.
     assert crossing
@@ -181,7 +181,7 @@ def test_a_response_goes_on_with_the_new_weights(tmp_path, engine):
 def test_episodes_with_tools_stream_too(tmp_path):
     settings = [
         "tools=[calculator]",
-        "environment=milepost.chain.two_turns:play",
+        "environment=milepost.rehearsal.two_turns:play",
         "prompt.template_file=chatml",
     ]
     settings += [
@@ -204,7 +204,7 @@ def test_an_engine_that_misses_an_update_is_noticed_although_no_token_is_current
         run.engines.updates += 1
 
     with (
-        patch.object(Run, "send_weights", miss_it_once_all_is_sampled),
+        patch.object(RlJob, "send_weights", miss_it_once_all_is_sampled),
         pytest.raises(GuardError, match="At step 2 the engine's"),
     ):
         train(tmp_path / "run", *AHEAD, "train.lr=1e-2", "guards.logprob_gap=1e-4", family="qwen3")

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from milepost.cluster.placement import Placement, Slot
-from milepost.cluster.site import Site
 from milepost.data import read_problems
 from milepost.data.prepare import prepare_training
 from milepost.environments import Episode
 from milepost.errors import GuardError, UserError
+from milepost.launch.site import Site
 from milepost.plan import make_plan
 from milepost.recipe import load_recipe, run_id
 from milepost.rl import guards

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from milepost.errors import GuardError
 from milepost.models import Architecture
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.rollout.engine import Request, Sampling
 from milepost.rollout.local.engine import LocalEngine
 from milepost.rollout.local.sampler import draw
@@ -80,7 +80,7 @@ def test_a_live_update_gives_the_weights_of_the_fp8_folder(tmp_path, mixture):
     generate_model(tiny_config("qwen3_moe"), tmp_path / "other", seed=1)
     quantize(mixture, tmp_path / "fp8")
     engine, sizes = engine_of(tmp_path / "other"), []
-    for bucket in Shipment(mixture, fp8=True, bucket_bytes=50_000).buckets(read_tensors(mixture)):
+    for bucket in Bucketer(mixture, fp8=True, bucket_bytes=50_000).buckets(read_tensors(mixture)):
         engine.load(bucket.entries, bucket.data.numpy())
         sizes.append(bucket.data.nbytes)
     engine.finish_loading()
@@ -108,7 +108,7 @@ def test_an_update_accounts_for_every_tensor(mixture, change, message):
     tensors = list(read_tensors(mixture))
     assert {name for name, _ in tensors} == set(Architecture.read(mixture).tensors())
     with pytest.raises(GuardError, match=message):
-        list(Shipment(mixture, fp8=False, bucket_bytes=1 << 20).buckets(change(tensors)))
+        list(Bucketer(mixture, fp8=False, bucket_bytes=1 << 20).buckets(change(tensors)))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -117,7 +117,7 @@ def test_the_packed_layers_and_a_tied_head_follow_an_update(tmp_path, precision)
         generate_model(tiny_config("qwen2", tie_word_embeddings=True), tmp_path / name, seed=seed)
     engine, fresh = (LocalEngine(tmp_path / name, precision, "cpu", threads=1) for name in ("old", "new"))
     before = engine.decode(REQUESTS, SAMPLING)
-    for bucket in Shipment(tmp_path / "new", False, 20_000).buckets(read_tensors(tmp_path / "new")):
+    for bucket in Bucketer(tmp_path / "new", False, 20_000).buckets(read_tensors(tmp_path / "new")):
         engine.load(bucket.entries, bucket.data.numpy())
     engine.finish_loading()
     after, expected = (each.decode(REQUESTS, SAMPLING) for each in (engine, fresh))

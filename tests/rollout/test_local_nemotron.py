@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.rollout.engine import Request, Sampling
 from milepost.rollout.local.engine import LocalEngine
 from milepost.weights import read_tensors
@@ -54,7 +54,7 @@ def test_an_fp8_update_gives_what_an_fp8_folder_does(tmp_path, precision):
         generate_model(tiny_config("nemotron_moe"), tmp_path / name, seed, torch.float32)
     quantize(tmp_path / "new", tmp_path / "fp8")
     updated, fresh = (LocalEngine(tmp_path / name, precision, "cpu", threads=1) for name in ("old", "fp8"))
-    for bucket in Shipment(tmp_path / "new", True, 1 << 16).buckets(read_tensors(tmp_path / "new")):
+    for bucket in Bucketer(tmp_path / "new", True, 1 << 16).buckets(read_tensors(tmp_path / "new")):
         updated.load(bucket.entries, bucket.data.numpy())
     updated.finish_loading()
     bias = dict(read_tensors(tmp_path / "new"))["backbone.layers.1.mixer.gate.e_score_correction_bias"]

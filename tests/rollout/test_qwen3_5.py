@@ -11,7 +11,7 @@ from tests.families.folders import in_transformers, published
 
 
 def test_noise_spares_the_rotation_s_table_and_no_weight():
-    SGLangFleet._spoil_weights(None, client := MagicMock())
+    SGLangFleet._randomize_weights(None, client := MagicMock())
     skipped = client.post.call_args.kwargs["skip_tensor_list"]
     names = ["model.layers.3.rotary_emb.axis_map", "model.layers.3.qkv_proj.weight"]
     assert [any(part in name for part in skipped) for name in names] == [True, False]

@@ -50,7 +50,7 @@ def noting(event):
 class Fleet(served.ServedFleet):
     server_kind, failures = Scripted, 0
     _release, _resume_weights, _resume_cache = map(noting, ("sleep", "weights back", "cache back"))
-    _begin_update = _end_update = _spoil_weights = _sender = lambda *_: None
+    _begin_update = _end_update = _randomize_weights = _sender = lambda *_: None
 
     def _concurrent_requests(self):
         return 512

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from milepost.errors import GuardError, MilepostError, UserError
-from milepost.rollout.buckets import Bucket, Shipment
+from milepost.rollout.buckets import Bucket, Bucketer
 from milepost.rollout.engine import Request, Sampling
 from milepost.rollout.sglang.engine import Server
 from milepost.rollout.sglang.fleet import SGLangFleet
@@ -97,7 +97,7 @@ def test_an_engine_killed_in_a_rollout_costs_no_sample(undisturbed, capfd):
     assert sampled(run) == sampled(undisturbed)
 
 
-class Misnamed(Shipment):
+class Misnamed(Bucketer):
     """Past our own accounting, one tensor gets a name that SGLang answers "Success" to, and drops."""
 
     def buckets(self, tensors):
@@ -110,7 +110,7 @@ class Misnamed(Shipment):
 
 def test_a_tensor_that_sglang_drops_stops_the_run(tmp_path):
     with (
-        patch("milepost.rl.run.Shipment", Misnamed),
+        patch("milepost.rl.run.Bucketer", Misnamed),
         pytest.raises(GuardError, match=r"layers\.2\.mlp\.experts\.w13"),
     ):
         train(tmp_path / "run", "rollout.engine=sglang", "guards.logprob_gap=null")

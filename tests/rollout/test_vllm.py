@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 from milepost.cluster.placement import Placement, by_node
 from milepost.errors import GuardError, MilepostError, UserError
 from milepost.recipe import load_recipe
-from milepost.rollout.buckets import Bucket, Shipment
+from milepost.rollout.buckets import Bucket, Bucketer
 from milepost.rollout.engine import Request, Sampling
 from milepost.rollout.processes import Site
 from milepost.rollout.start import start_engine
@@ -324,7 +324,7 @@ def test_an_engine_that_dies_in_a_rollout_or_an_update_is_restarted_with_the_cur
     assert len(logged_processes(run.logs / "engine0.log", "APIServer")) == 3
 
 
-class Short(Shipment):
+class Short(Bucketer):
     """Past our own accounting, one tensor goes missing."""
 
     lost = "layers.2.input_layernorm"
@@ -343,11 +343,11 @@ class ShortOfAnExpert(Short):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shipment", "name"),
+    ("bucketer", "name"),
     [(Short, r"layers\.2\.input_layernorm"), (ShortOfAnExpert, r"layers\.2\.mlp\.experts\S*w13")],
 )
-def test_a_tensor_that_vllm_does_not_get_stops_the_run(vllm, tmp_path, shipment, name):
-    with patch("milepost.rl.run.Shipment", shipment), pytest.raises(GuardError, match=name):
+def test_a_tensor_that_vllm_does_not_get_stops_the_run(vllm, tmp_path, bucketer, name):
+    with patch("milepost.rl.run.Bucketer", bucketer), pytest.raises(GuardError, match=name):
         train(tmp_path / "run", *vllm, **SIZES)
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from milepost.chain.inspection import verify
+from milepost.maintenance.verifying import verify
 from milepost.store import RunFolder
 from milepost.store.manifest import FORMAT
 from tests.runs import sampled, tiny_settings, train, write_recipe

@@ -12,7 +12,7 @@ from milepost.models import Architecture, read_config
 from milepost.pretrain.loss import CrossEntropy
 from milepost.recipe import Recipe, load_recipe
 from milepost.rl.loss import PolicyLoss
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.trainer.batch import Example
 from milepost.weights import read_tensors
 from milepost.weights.convert import convert
@@ -67,7 +67,7 @@ def live(recipe, folder, device="cpu", resume=True):
     examples = routed if replays else [replace(example, routes=None) for example in routed]
 
     def weights(trainer):
-        buckets = trainer.send_weights(lambda tensors: list(Shipment(hf, False, 1 << 16).buckets(tensors)))
+        buckets = trainer.send_weights(lambda tensors: list(Bucketer(hf, False, 1 << 16).buckets(tensors)))
         return {name: value.cpu() for bucket in buckets for name, value in bucket.unpack().items()}
 
     trainer = Trainer(recipe, hf, converted, torch.device(device))

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from milepost.trainer.hyena.convolutions import by_fft, direct, modal_response
+
+from milepost.families.hyena.convolutions import by_fft, direct, modal_response
 
 
 @pytest.mark.parametrize(("length", "lags"), [(1, 1), (5, 128), (33, 32), (40, 7), (50, 50)])

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from milepost.trainer.nemotron.scan import scan
 from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from milepost.errors import GuardError, UserError
+from milepost.families.nemotron.scan import scan
 from milepost.models import Architecture
 from milepost.plan.memory import stages
 from milepost.trainer.batch import Example

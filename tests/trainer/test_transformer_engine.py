@@ -102,7 +102,7 @@ def test_windows_yarn_and_plain_latent_queries_equal_the_local_layers(family, em
 
 
 def _doctors_trial():
-    from milepost.cluster import trials
+    from milepost.doctor import trials
 
     with patch.object(trials, "_compare", wraps=trials._compare) as compare:
         trials.transformer_engine("cpu")

@@ -26,7 +26,7 @@ from milepost.cli import main
 from milepost.weights import blocks, shards, streaming
 
 blocks.SLICE_ELEMENTS, shards.SHARD_BYTES = 1, 150_000
-write, count, turn = streaming._Run._write, itertools.count(), threading.Lock()
+write, count, turn = streaming._Writers._write, itertools.count(), threading.Lock()
 
 def write_or_die(*arguments):
     with turn:
@@ -34,7 +34,7 @@ def write_or_die(*arguments):
             streaming.Stream.sync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
         write(*arguments)
 
-streaming._Run._write = write_or_die
+streaming._Writers._write = write_or_die
 main()
 """
 

@@ -7,13 +7,13 @@ import jsonschema
 import pytest
 import yaml
 
-from milepost.chain.cleaning import find_spare, remove
 from milepost.chain.folders import generate
-from milepost.chain.project import init
 from milepost.errors import UserError
+from milepost.maintenance.cleaning import find_spare, remove
 from milepost.recipe import list_recipes, manual
 from milepost.recipe.document import Document
 from milepost.store import MANIFEST, locked
+from milepost.workflow.project import init
 from tests.models.tiny import tiny_config
 from tests.pretrain.runs import run as train
 from tests.pretrain.runs import tiny_pretraining

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from milepost.chain.slurm_plugins import JobStates, gres_flag
-from milepost.cluster import slurm
+from milepost.launch import slurm
+from milepost.workflow.slurm_plugins import JobStates, gres_flag
 
 
 @pytest.mark.parametrize(

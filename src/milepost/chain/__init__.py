@@ -1,1 +1,1 @@
-"""A recipe's whole chain of steps: where each one's result lives, and running them without Snakemake."""
+"""A run's chain of steps: what each needs, where its result lives, and carrying it out."""

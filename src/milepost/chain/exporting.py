@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from milepost.chain.mending import take_back
+from milepost.chain.repair import roll_back
 from milepost.errors import MilepostError, UserError, changed_since_named
 from milepost.recipe.frozen import read_frozen
 from milepost.store import MANIFEST, Manifest, RunFolder, hash_json, link
@@ -31,7 +31,7 @@ def export_step(run: RunFolder, step: int) -> None:
             if not places or not (damage := find_damage(source / MANIFEST, thorough=True)):
                 raise
             set_aside(source)
-            take_back(run, step)
+            roll_back(run, step)
             raise UserError(
                 f"{describe(damage)}. The same command goes on from the checkpoint before it."
             ) from None

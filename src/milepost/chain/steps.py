@@ -22,7 +22,7 @@ class EvalSet:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSteps:
     recipe: AnyRecipe
     folder: RunFolder
     models: Models
@@ -200,3 +200,6 @@ class Run:
 def _unless_made(output: Path, inputs: list[Path]) -> list[Path]:
     """Snakemake would queue a finished step again whenever another step made one of its inputs."""
     return [] if output.exists() else inputs
+
+
+Run = RunSteps  # Its released name.

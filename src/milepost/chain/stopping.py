@@ -16,7 +16,7 @@ _ECHO_SECONDS = 0.3
 """A signal may arrive twice: from the terminal, and from a parent that passes it on."""
 
 
-class Stop:
+class StopSignals:
     """USR1, which Slurm sends before the time limit, waits for the step. Ctrl-C and TERM wait only a little."""
 
     def __init__(self, run: RunFolder) -> None:
@@ -24,8 +24,8 @@ class Stop:
         self.signal: int | None = None
         self.since = 0.0
         self.timer: threading.Timer | None = None
-        self.in_charge = threading.current_thread() is threading.main_thread()
-        if self.in_charge:
+        self.on_main_thread = threading.current_thread() is threading.main_thread()
+        if self.on_main_thread:
             signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "asked", True))
 
     def __call__(self) -> bool:
@@ -35,9 +35,9 @@ class Stop:
         return self.asked
 
     @contextmanager
-    def gently(self) -> Iterator[None]:
+    def saving_on_interrupt(self) -> Iterator[None]:
         """Enter this after Ray has started, as it sets a handler of its own."""
-        numbers = [signal.SIGINT, signal.SIGTERM] if self.in_charge else []
+        numbers = [signal.SIGINT, signal.SIGTERM] if self.on_main_thread else []
         before = {n: signal.signal(n, self._handle) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
         try:
             yield

@@ -11,18 +11,18 @@ from milepost.chain.epochs import is_uncounted, with_steps
 from milepost.chain.exporting import export_checked, export_step
 from milepost.chain.folders import ModelFolder, Models, generate
 from milepost.chain.freeze import check_unchanged, freeze
-from milepost.chain.mending import mend
 from milepost.chain.pins import pin, with_added_template
-from milepost.chain.steps import Run
-from milepost.chain.stopping import Stop
-from milepost.cluster.devices import accelerator
+from milepost.chain.repair import repair
+from milepost.chain.steps import RunSteps
+from milepost.chain.stopping import StopSignals
 from milepost.cluster.here import here
 from milepost.cluster.placement import Placement
 from milepost.cluster.session import open_nodes
-from milepost.cluster.tuning import share_heap
 from milepost.cluster.workers import Nodes
 from milepost.console import say, warn
 from milepost.data.prepare import prepare_evaluation, prepare_training
+from milepost.devices.kinds import accelerator
+from milepost.devices.tuning import share_heap
 from milepost.errors import Interrupted, UserError
 from milepost.plan import make_plan
 from milepost.recipe import AnyRecipe, Posttraining, Pretraining, Recipe, Sft, eval_key
@@ -63,12 +63,12 @@ def train(
     with locked(run.path):
         recipe = freeze(with_steps(recipe, run), run)
         check_unchanged(recipe, run)
-        mend(Run.of(recipe, run, results))
+        repair(RunSteps.of(recipe, run, results))
         if is_uncounted(recipe, run):
-            _make_inputs(Run.of(recipe, run, results))
+            _make_inputs(RunSteps.of(recipe, run, results))
             recipe = freeze(with_steps(recipe, run), run)
         if not _reached(run, steps := recipe.train.last_step):
-            _train_to_the_end(Run.of(recipe, run, results), ray)
+            _train_to_the_end(RunSteps.of(recipe, run, results), ray)
         elif isinstance(recipe, Posttraining) and not manifest_path(run.problems).exists():
             make_model((models := Models.of(recipe, results)).base)
             prepare_training(recipe, run, models.base.hf)
@@ -81,7 +81,7 @@ def train(
             say(f"The model is in {run.model}.")
 
 
-def _train_to_the_end(run: Run, ray: bool | None) -> None:
+def _train_to_the_end(run: RunSteps, ray: bool | None) -> None:
     folder, steps = run.folder, run.recipe.train.last_step
     if folder.exported_steps() and not folder.saved_steps():
         warn(f"{folder.path} has no checkpoint left, so its training begins again.")
@@ -89,9 +89,9 @@ def _train_to_the_end(run: Run, ray: bool | None) -> None:
         ray = needs_ray(run.recipe)
     if not ray:
         share_heap()
-    loop, stop = _make_inputs(run), Stop(folder)
+    loop, stop = _make_inputs(run), StopSignals(folder)
     try:
-        with _nodes(run.recipe, folder, ray) as nodes, stop.gently():
+        with _nodes(run.recipe, folder, ray) as nodes, stop.saving_on_interrupt():
             reached = loop(nodes, stop)
     except (KeyboardInterrupt, SystemExit):
         say(f"Interrupted. The same command goes on after step {max(folder.saved_steps(), default=0)}.")
@@ -113,7 +113,7 @@ def _reached(run: RunFolder, steps: int) -> bool:
     return newest > steps
 
 
-def _make_inputs(run: Run) -> Loop:
+def _make_inputs(run: RunSteps) -> Loop:
     recipe, models = run.recipe, run.models
     for model in models.all:
         make_model(model)
@@ -146,7 +146,7 @@ def make_model(model: ModelFolder) -> None:
         download(model.source, model.hf, model.revision, model.sha256, model.rope)
 
 
-def _for_rl(recipe: Recipe, run: Run) -> Loop:
+def _for_rl(recipe: Recipe, run: RunSteps) -> Loop:
     from milepost.rl.run import Start, train
 
     models, hf = run.models, run.models.base.hf
@@ -160,7 +160,7 @@ def _for_rl(recipe: Recipe, run: Run) -> Loop:
     return partial(train, recipe, run.folder, start)
 
 
-def _for_sft(recipe: Sft, run: Run) -> Loop:
+def _for_sft(recipe: Sft, run: RunSteps) -> Loop:
     from milepost.sft.run import Start, train
 
     return partial(
@@ -168,11 +168,11 @@ def _for_sft(recipe: Sft, run: Run) -> Loop:
     )
 
 
-def _optimizer(run: Run) -> Path | None:
+def _optimizer(run: RunSteps) -> Path | None:
     return run.models.base.checkpoint if run.recipe.keep_optimizer else None
 
 
-def _for_pretraining(recipe: Pretraining, run: Run) -> Loop:
+def _for_pretraining(recipe: Pretraining, run: RunSteps) -> Loop:
     from milepost.corpus.tokenize import tokenize
     from milepost.pretrain.run import Start, train
 

@@ -31,7 +31,7 @@ def status(
     every: Annotated[float, typer.Option(min=0.01, metavar="SECONDS", help="How often to look.")] = 10,
 ) -> None:
     """Show each run's stage, step, recent reward, time left and job, what sets it apart, and why it failed."""
-    from milepost.chain.inspection import as_table, statuses
+    from milepost.maintenance.status import as_table, statuses
 
     shown = None
     while True:
@@ -54,7 +54,7 @@ def status(
 @commands.command()
 def verify(folder: RunArgument) -> None:
     """Hash a run's files again, and compare them with its manifests."""
-    from milepost.chain.verifying import verify
+    from milepost.maintenance.verifying import verify
     from milepost.store import RunFolder
 
     count, faults = verify(RunFolder(folder))
@@ -77,11 +77,11 @@ def doctor(
     ),
 ) -> None:
     """Try kernels, limits, all-reduce and the shared disk: here, or on every node of an allocation."""
-    from milepost.chain import diagnosis
-    from milepost.chain.jobs import SITE
     from milepost.cluster.session import NODES
-    from milepost.cluster.site import Site
+    from milepost.doctor import diagnosis
+    from milepost.launch.site import Site
     from milepost.recipe import load_recipe
+    from milepost.workflow.jobs import SITE
 
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}.")
@@ -126,9 +126,9 @@ def launch(
     gpus: Annotated[bool, typer.Option(help="Whether Ray may use the nodes' GPUs.")] = True,
 ) -> None:
     """Form a Ray cluster on an allocation or over ssh, and run one milepost command on it."""
-    from milepost.cluster import slurm
-    from milepost.cluster.launch import Launch, read_hostfile
-    from milepost.cluster.site import Site
+    from milepost.launch import slurm
+    from milepost.launch.job import Launch, read_hostfile
+    from milepost.launch.site import Site
 
     hosts = read_hostfile(hostfile) if hostfile else None
     job = None if hostfile else job or os.environ.get("SLURM_JOB_ID")
@@ -143,12 +143,14 @@ def launch(
 
 
 @commands.command(hidden=True)
-def node(meeting: Path, rank: int | None = None) -> None:
+def node(rendezvous: Path, rank: int | None = None) -> None:
     """One node's part of `launch`."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    from milepost.cluster.meeting import Meeting
-    from milepost.cluster.node import Launcher
+    from milepost.launch.node import Launcher
+    from milepost.launch.rendezvous import Rendezvous
 
     Launcher(
-        Meeting(meeting), int(os.environ["SLURM_PROCID"]) if rank is None else rank, over_ssh=rank is not None
+        Rendezvous(rendezvous),
+        int(os.environ["SLURM_PROCID"]) if rank is None else rank,
+        over_ssh=rank is not None,
     ).run()

@@ -17,7 +17,7 @@ commands = typer.Typer()
 @commands.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The project's folder.")]) -> None:
     """Start a project of your own, with a Makefile, a Snakefile, a recipe, environments and profiles."""
-    from milepost.chain.project import init
+    from milepost.workflow.project import init
 
     init(folder)
     say(f"Wrote a project to {folder}. There, `make run` completes the install and runs the quickstart.")
@@ -48,7 +48,7 @@ def reproduce(
     ray: Annotated[bool, typer.Option(help="Without Ray, one device is used from this process.")] = True,
 ) -> None:
     """Train a bundle's run again, and say whether its metrics, weights and scores are the same."""
-    from milepost.chain.unpacking import Bundle
+    from milepost.sharing.unpacking import Bundle
 
     bundle = Bundle.unpack(archive, folder / "bundle")
     if (code := bundle.code()) and not yes:
@@ -60,7 +60,7 @@ def reproduce(
         if not agrees("Run it?"):
             raise UserError("Nothing was run. Read that code, and give --yes if you trust it.")
 
-    from milepost.chain.reproducing import Reproduction
+    from milepost.sharing.reproducing import Reproduction
 
     os.environ.pop("WANDB_PROJECT", None)
     run, findings = Reproduction((folder / "results").resolve(), model, overrides or (), ray).run(bundle)
@@ -90,7 +90,7 @@ def clean(
     ] = False,
 ) -> None:
     """Free the disk of finished runs' checkpoints, and of unused models. Scores and exported models stay."""
-    from milepost.chain.cleaning import find_spare, remove
+    from milepost.maintenance.cleaning import find_spare, remove
 
     spare, kept = find_spare(results, runs or ())
     total, checked = 0, set[Path]()

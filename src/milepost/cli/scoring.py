@@ -232,7 +232,7 @@ def bundle(
     archive: Annotated[Path, typer.Argument(metavar="FILE.zip", help="The archive to write.")],
 ) -> None:
     """Pack a run's recipe, code, pins and responses, from which `report` makes every table again."""
-    from milepost.report.bundle import write_bundle
+    from milepost.sharing.bundle import write_bundle
 
     write_bundle(run_dir, archive)
     say(f"Wrote {archive}. Unpack it anywhere, then run: milepost report {archive.stem}")

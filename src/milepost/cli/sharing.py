@@ -56,7 +56,7 @@ def publish(
     """Upload a run's model or adapter to the hub, with a model card and the bundle. It is private by default."""
     from milepost.console import printable
     from milepost.report.names import find_run
-    from milepost.report.publishing import CARD, Publication
+    from milepost.sharing.publishing import CARD, Publication
 
     path = find_run(run, results)
     publication = Publication.of(path, repo, merged=merged, bundled=bundle, license=license)

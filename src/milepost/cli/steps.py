@@ -19,12 +19,12 @@ def generate(sizes: str, folder: Path, scratch: str | None = None) -> None:
 @commands.command(hidden=True)
 def index_corpus(folder: Path, results: Path) -> None:
     from milepost.chain.corpora import index_corpus
-    from milepost.chain.steps import Run
+    from milepost.chain.steps import RunSteps
     from milepost.recipe import Pretraining
     from milepost.recipe.frozen import read_frozen
     from milepost.store import RunFolder
 
-    run = Run.of(read_frozen(RunFolder(folder)), RunFolder(folder.absolute()), results.absolute())
+    run = RunSteps.of(read_frozen(RunFolder(folder)), RunFolder(folder.absolute()), results.absolute())
     assert isinstance(run.recipe, Pretraining)
     index_corpus(run.recipe, run.folder, run.models.base.hf, run.corpus.path if run.corpus else None)
 
@@ -46,9 +46,9 @@ def export_checked(checkpoint: Path, folder: Path, expect: str | None = None, ro
 
 @commands.command(hidden=True)
 def rehearsed(folders: list[Path]) -> None:
-    from milepost.chain.fidelity import compare_with_transformers
-    from milepost.chain.rehearsal import check_gradients
     from milepost.recipe.frozen import read_frozen
+    from milepost.rehearsal.checks import compare_with_transformers
+    from milepost.rehearsal.shrinking import check_gradients
     from milepost.store import RunFolder
 
     recipes = {

@@ -23,7 +23,7 @@ def plan(
     teacher: Annotated[Path | None, typer.Option(metavar="HF_DIR", help="The downloaded teacher.")] = None,
 ) -> None:
     """Check a recipe, and estimate its nodes, memory and disk. Needs no network."""
-    from milepost.cluster.site import Site
+    from milepost.launch.site import Site
     from milepost.plan import display, make_plan
     from milepost.plan.layouts import Sweep, as_flags
     from milepost.plan.sweeps import SweepSize, sweep_notes

@@ -1,1 +1,1 @@
-"""Where things run. Ray places and connects plain objects, and holds no logic."""
+"""Workers on a job's nodes. Ray places and connects plain objects, and holds no logic."""

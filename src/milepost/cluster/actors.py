@@ -14,11 +14,11 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from milepost.cluster.devices import ACCELERATORS, CUDA, accelerator, choose_device
 from milepost.cluster.placement import Placement
 from milepost.cluster.ray_settings import node_resource
 from milepost.cluster.workers import Node, Worker, results
 from milepost.console import warn
+from milepost.devices.kinds import ACCELERATORS, CUDA, accelerator, choose_device
 from milepost.errors import MilepostError, UserError
 
 PLACEMENT_SECONDS = 300

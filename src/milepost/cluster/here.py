@@ -6,12 +6,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from milepost.cluster.devices import CUDA, accelerator
-from milepost.cluster.devices import choose_device as choose_device
 from milepost.cluster.host import usable_cores
-from milepost.cluster.network import LOOPBACK
 from milepost.cluster.workers import Inline, Node, Worker
+from milepost.devices.kinds import CUDA, accelerator
+from milepost.devices.kinds import choose_device as choose_device
 from milepost.errors import MilepostError
+from milepost.network.addresses import LOOPBACK
 
 
 class _Guarded(Inline):

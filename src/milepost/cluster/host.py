@@ -15,8 +15,8 @@ from typing import Any
 
 import psutil
 
-from milepost.cluster import network
-from milepost.cluster.devices import DEVICES
+from milepost.devices.kinds import DEVICES
+from milepost.network import addresses
 
 
 class Host:
@@ -50,10 +50,10 @@ class Host:
         }
 
     def interface_of(self, address: str) -> str:
-        return network.interface_of(address)
+        return addresses.interface_of(address)
 
     def free_ports(self, address: str, count: int) -> int:
-        return network.free_ports(address, count)
+        return addresses.free_ports(address, count)
 
     def start(
         self,

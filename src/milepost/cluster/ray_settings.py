@@ -3,7 +3,7 @@
 import secrets
 from pathlib import Path
 
-from milepost.cluster.devices import RAY_ENVIRONMENT
+from milepost.devices.kinds import RAY_ENVIRONMENT
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -14,10 +14,10 @@ from unittest.mock import patch
 import psutil
 
 from milepost.cluster import ray_settings
-from milepost.cluster.devices import CUDA, accelerator, choose_device
 from milepost.cluster.host import usable_cores
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
+from milepost.devices.kinds import CUDA, accelerator, choose_device
 from milepost.errors import MilepostError, UserError
 
 ADDRESS = "MILEPOST_NODE_ADDRESS"

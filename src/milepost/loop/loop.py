@@ -7,8 +7,8 @@ from typing import Any
 
 from milepost.cluster.workers import Nodes
 from milepost.loop.journal import Journal
+from milepost.loop.monitor import Monitor
 from milepost.loop.saves import Saves
-from milepost.loop.watch import Watch
 from milepost.recipe import Training
 from milepost.store import RunFolder
 
@@ -22,7 +22,7 @@ class Job[Batch](ABC):
     """The step of that checkpoint, or 0."""
     history: list[Metrics]
     saves: Saves
-    watch: Watch
+    monitor: Monitor
 
     def begin(self, journal: Journal) -> None:  # noqa: B027
         """Make up for whatever was cut short after that checkpoint."""
@@ -74,7 +74,7 @@ def run_job(
             step += 1
             with journal.step(step) as metrics:
                 batch = job.batch(step, journal)
-                with journal.phase("train"), job.watch.training(step, metrics):
+                with journal.phase("train"), job.monitor.training(step, metrics):
                     metrics |= job.learn(batch)
                 job.check(step, journal)
                 stopping = must_stop() or step == last
@@ -83,6 +83,6 @@ def run_job(
                     job.save(step, even_if_not_due=stopping)
                 job.after(step, journal, stopping=stopping)
             job.saves.commit(wait=stopping)
-        job.watch.check_end(step)
+        job.monitor.check_end(step)
         job.end(journal)
         return step

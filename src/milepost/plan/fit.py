@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
-from milepost.cluster.site import Site
+from milepost.launch.site import Site
 from milepost.models import Architecture
 from milepost.plan import engines
 from milepost.plan.memory import GB, Footprint, Parts, cache_bytes, engine_bytes, parks, resident, total

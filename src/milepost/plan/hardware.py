@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from milepost.cluster.placement import Placement
-from milepost.cluster.site import Site
+from milepost.launch.site import Site
 from milepost.recipe import AnyRecipe, Posttraining, Recipe
 
 type Settings = dict[str, Any]

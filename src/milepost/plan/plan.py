@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from milepost.cluster.placement import Placement, count_nodes
-from milepost.cluster.site import Site
 from milepost.errors import UserError
+from milepost.launch.site import Site
 from milepost.models import Architecture
 from milepost.models.keys import unknown_keys
 from milepost.plan import advice, engines, fit, grids, hardware, lora, pretraining, sft

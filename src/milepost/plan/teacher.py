@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from milepost.cluster.site import Site
 from milepost.errors import UserError
+from milepost.launch.site import Site
 from milepost.models import Architecture
 from milepost.models.positions import usable_context
 from milepost.plan import grids

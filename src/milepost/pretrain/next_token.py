@@ -8,8 +8,8 @@ from milepost.console import warn
 from milepost.errors import GuardError
 from milepost.loop.journal import Journal
 from milepost.loop.loop import Job
+from milepost.loop.monitor import Monitor
 from milepost.loop.saves import Saves
-from milepost.loop.watch import Watch
 from milepost.pretrain.loss import CrossEntropy
 from milepost.recipe import Pretraining, Sft
 from milepost.store import RunFolder
@@ -50,7 +50,7 @@ class NextTokenJob(Job[list[Example]]):
         if saved is None and optimizer:
             self.saves.inherit(optimizer)
         self.step, self.history = (saved.step, saved.history()) if saved else (0, [])
-        self.watch = Watch(self.trainer, self.recipe, folder, hf)
+        self.monitor = Monitor(self.trainer, self.recipe, folder, hf)
 
     def batch(self, step: int, journal: Journal) -> list[Example]:
         journal.history[-1]["validation_batches"] = self.recipe.validation.batches

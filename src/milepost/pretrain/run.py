@@ -30,7 +30,7 @@ class Start:
     """The checkpoint whose Adam state fine-tuning keeps."""
 
 
-class Run(NextTokenJob):
+class PretrainingJob(NextTokenJob):
     def __init__(
         self, recipe: Pretraining, folder: RunFolder, start: Start, nodes: Nodes, stack: ExitStack
     ) -> None:
@@ -43,4 +43,4 @@ class Run(NextTokenJob):
 def train(
     recipe: Pretraining, folder: RunFolder, start: Start, nodes: Nodes, must_stop: Callable[[], bool] = bool
 ) -> int:
-    return run_job(partial(Run, recipe, folder, start, nodes), recipe, folder, nodes, must_stop)
+    return run_job(partial(PretrainingJob, recipe, folder, start, nodes), recipe, folder, nodes, must_stop)

@@ -18,6 +18,12 @@ from milepost.store.damage import describe, find_damage, set_aside
 
 COPIED_BYTES = 64 << 20
 """A larger file that a function reads is linked from the copy, and checked when the function is loaded."""
+_FORMAT_1_PACKAGES = {
+    "ff0a4dff3060d8d2bb7e2c693bdfdf41cbac986f4e41778db915048baa815379",
+    "406a90f631f8d28c11d54dab674de7b155fa97a931b0ef45aae9e55a23a14a26",
+}
+"""In a checkout, format 1 hashed a function of Milepost's own together with two `__init__.py` files. These are
+their hashes of then, so that editing those files renames no run."""
 
 
 def load_function(spec: str) -> Callable[..., Any]:
@@ -64,6 +70,9 @@ def module_path(module: str) -> Path:
 def hash_function(spec: str) -> str:
     """A hash of the function's name, its file, and the user's other files that this one imports or names."""
     hashes = {hash_contents(path) for path in function_files(spec).values()}
+    root, module = import_root(function_file(spec))
+    if module.startswith("milepost.") and root.name != "site-packages":
+        hashes |= _FORMAT_1_PACKAGES
     return _combined(spec, hashes)
 
 

@@ -54,7 +54,7 @@ def find_code(file: Path) -> Code:
     """Follow the imports of `file`, and the paths that they build from `__file__`."""
     root, name = import_root(file)
     code = Code({file.relative_to(root): file}, {})
-    if root.name == "site-packages":
+    if root.name == "site-packages" or name.startswith("milepost."):
         return code
     finder = _Finder(root)
     try:

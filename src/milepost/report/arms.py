@@ -10,11 +10,11 @@ from milepost.errors import UserError
 from milepost.evaluation.results import PROBLEMS
 from milepost.recipe.dotted import dotted
 from milepost.report.names import RESULTS, find_runs
-from milepost.report.runs import Run
+from milepost.report.runs import RunResults
 from milepost.store import Manifest
 
-type Arms = dict[str, list[Run]]
-type Settings = Callable[[Run], dict[str, Any]]
+type Arms = dict[str, list[RunResults]]
+type Settings = Callable[[RunResults], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,20 @@ def gather(arguments: Sequence[str], results: Path = RESULTS) -> tuple[Arms, lis
         arm, _, name = ("", "", argument) if Path(argument).exists() else argument.partition("=")
         for path in find_runs(name or argument, results):
             run = _finished(path)
-            given.append((name and arm, run)) if isinstance(run, Run) else left_out.append(run)
+            given.append((name and arm, run)) if isinstance(run, RunResults) else left_out.append(run)
     if not given:
         raise UserError("\n- ".join(["None of these runs has finished:", *map(str, left_out)]))
     return _group(given), left_out
 
 
-def varying(runs: list[Run], settings: Settings | None = None) -> list[str]:
+def varying(runs: list[RunResults], settings: Settings | None = None) -> list[str]:
     """Return the settings in which the runs differ, but for the seed."""
     tables = [(settings or _settings)(run) for run in runs]
     keys = sorted({key for table in tables for key in table})
     return [key for key in keys if any(table.get(key) != tables[0].get(key) for table in tables)]
 
 
-def is_called(run: Run, name: str) -> bool:
+def is_called(run: RunResults, name: str) -> bool:
     """Whether `name` is the run's folder, its cell, or settings that it has, with or without its recipe's name."""
     table, (recipe, _, cell) = _settings(run), run.name.partition(".")
     pairs = [word.partition("=") for word in name.split() if word != recipe]
@@ -58,12 +58,12 @@ def is_called(run: Run, name: str) -> bool:
     return has_all or name in (run.name, cell) or run.folder.path == Path(name).resolve()
 
 
-def _finished(path: Path) -> Run | LeftOut:
+def _finished(path: Path) -> RunResults | LeftOut:
     if not path.exists():
         return LeftOut(path.name, "has not started")
     name = "/".join(path.resolve().parts[-2:])
     try:
-        run = Run.read(path)
+        run = RunResults.read(path)
         unscored, reached, last = run.unscored, run.reached, run.recipe.train.last_step
     except UserError as error:
         return LeftOut(name, "cannot be read", str(error))
@@ -76,7 +76,7 @@ def _finished(path: Path) -> Run | LeftOut:
     return LeftOut(name, f"has no score for {', '.join(unscored)}")
 
 
-def _group(given: list[tuple[str, Run]]) -> Arms:
+def _group(given: list[tuple[str, RunResults]]) -> Arms:
     unnamed = [run for arm, run in given if not arm]
     # Runs that the ID does not tell apart are a sweep over something else, such as the parallel layout.
     settings = _whole_recipe if _repeated(unnamed) else _settings
@@ -93,7 +93,7 @@ def _group(given: list[tuple[str, Run]]) -> Arms:
     return dict(arms)
 
 
-def _name(run: Run, runs: list[Run], settings: Settings) -> str:
+def _name(run: RunResults, runs: list[RunResults], settings: Settings) -> str:
     """The values in which the runs of its recipe differ, after the recipe's name if that is needed."""
     recipe = run.name.partition(".")[0]
     kin = [other for other in runs if other.name.partition(".")[0] == recipe]
@@ -110,7 +110,7 @@ def _name(run: Run, runs: list[Run], settings: Settings) -> str:
     return " ".join([recipe] * (len(kin) < len(runs) or not words) + words)
 
 
-def _value(run: Run, key: str) -> str:
+def _value(run: RunResults, key: str) -> str:
     table = dotted(run.recipe.model_dump(mode="json"))
     value = table.get(key, any(name.startswith(f"{key}.") for name in table) or None)
     if isinstance(value, str):
@@ -118,7 +118,7 @@ def _value(run: Run, key: str) -> str:
     return str(value).lower()
 
 
-def _settings(run: Run) -> dict[str, Any]:
+def _settings(run: RunResults) -> dict[str, Any]:
     """What determines a run's result, but for its seed."""
     record = run.record or Manifest.read(run.folder.record)
     hashes = {key: digest[:12] for key, digest in record.inputs.items()}
@@ -129,7 +129,7 @@ def _settings(run: Run) -> dict[str, Any]:
     return _without_seed(record.settings) | switched | hashes | {"train.steps": run.recipe.train.last_step}
 
 
-def _whole_recipe(run: Run) -> dict[str, Any]:
+def _whole_recipe(run: RunResults) -> dict[str, Any]:
     """With hashes in place of paths."""
     sets = {f"eval.{name}.source": r.after.manifest.outputs[PROBLEMS][:12] for name, r in run.results.items()}
     sets |= {key: pin.sha256[:12] for key, pin in run.recipe.pins.items() if key not in sets}
@@ -140,7 +140,7 @@ def _without_seed(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in dotted(settings).items() if key != "seed"}
 
 
-def _repeated(runs: list[Run]) -> Run | None:
+def _repeated(runs: list[RunResults]) -> RunResults | None:
     """A run that has the seed and the result-determining settings of an earlier one."""
     identities = [(run.recipe.seed, _settings(run)) for run in runs]
     return next((run for n, run in enumerate(runs) if identities[n] in identities[:n]), None)

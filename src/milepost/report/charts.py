@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from milepost.recipe import Recipe
-from milepost.report.runs import Run
+from milepost.report.runs import RunResults
 
 type Metrics = list[dict[str, Any]]
 
@@ -78,7 +78,7 @@ class Chart:
         return cls(title, "data:image/svg+xml;base64," + base64.b64encode(svg).decode())
 
 
-def charts(run: Run) -> Iterator[Chart]:
+def charts(run: RunResults) -> Iterator[Chart]:
     metrics = run.metrics
     if not isinstance(run.recipe, Recipe) and metrics:
         yield _chart("Loss, nats a token", partial(_losses, run))
@@ -99,7 +99,7 @@ def charts(run: Run) -> Iterator[Chart]:
         yield _chart("Seconds by phase", partial(_phases, metrics))
 
 
-def overlays(runs: dict[str, Run]) -> Iterator[Chart]:
+def overlays(runs: dict[str, RunResults]) -> Iterator[Chart]:
     """The curves of several runs, by their labels."""
     for key, title in (
         {"loss": "Loss", "validation_loss": "Validation loss"} | CURVES | {"seconds": "Seconds a step"}
@@ -116,7 +116,7 @@ def _lines(lines: dict[str, dict[int, float]], axes: Axes) -> None:
     axes.legend()
 
 
-def _losses(run: Run, axes: Axes) -> None:
+def _losses(run: RunResults, axes: Axes) -> None:
     lines = {
         "training": _series(run.metrics, "loss"),
         "validation": run.losses("validation"),
@@ -129,7 +129,7 @@ def _series(metrics: Metrics, key: str) -> dict[int, float]:
     return {row["step"]: row[key] for row in metrics if row.get(key) is not None}
 
 
-def _score(run: Run, name: str, metrics: Metrics, axes: Axes) -> None:
+def _score(run: RunResults, name: str, metrics: Metrics, axes: Axes) -> None:
     other = run.scored_otherwise(name)
     if live := {step: score for step, score in _series(metrics, f"eval/{name}").items() if step not in other}:
         axes.plot(list(live), list(live.values()), ".-", color="C1", label="during training")

@@ -12,7 +12,7 @@ from milepost.evaluation.results import RESPONSES, Evaluation
 from milepost.report.arms import Arms as Arms
 from milepost.report.arms import Settings as Settings
 from milepost.report.arms import gather, is_called, varying
-from milepost.report.runs import Run, protocol_differences
+from milepost.report.runs import RunResults, protocol_differences
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _baseline(arms: Arms, baseline: str | None) -> str:
     return found[0]
 
 
-def _scored(runs: list[Run], name: str) -> list[Run]:
+def _scored(runs: list[RunResults], name: str) -> list[RunResults]:
     return [run for run in runs if name in run.results]
 
 

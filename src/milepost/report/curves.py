@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 from milepost.recipe import Recipe
 from milepost.report.arms import Arms
 from milepost.report.charts import MARKED_POINTS, render_figure
-from milepost.report.runs import Run
+from milepost.report.runs import RunResults
 
 COLUMN_INCHES = (3.25, 2.3)
 _STYLES = (("-", "o"), ("--", "s"), ("-.", "^"), (":", "D"), ("-", "v"))
@@ -86,7 +86,7 @@ def _band(seeds: list[dict[int, float]]) -> Band:
     return {step: [each[step] for each in seeds] for step in steps}
 
 
-def _metric(run: Run, key: str) -> dict[int, float]:
+def _metric(run: RunResults, key: str) -> dict[int, float]:
     if key == "validation_loss":
         series = run.losses("validation")
     else:
@@ -94,7 +94,7 @@ def _metric(run: Run, key: str) -> dict[int, float]:
     return {step: value for step, value in series.items() if step <= run.recipe.train.last_step}
 
 
-def _scores(run: Run, name: str) -> dict[int, float]:
+def _scores(run: RunResults, name: str) -> dict[int, float]:
     """The saved models' scores and, between them, the running engines', unless those have FP8 weights."""
     quantized = isinstance(run.recipe, Recipe) and run.recipe.rollout.fp8
     live, other = {} if quantized else _metric(run, f"eval/{name}"), run.scored_otherwise(name)

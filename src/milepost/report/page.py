@@ -11,7 +11,7 @@ from milepost.data.findings import KINDS, place
 from milepost.recipe import dump_recipe
 from milepost.report import wording
 from milepost.report.charts import charts
-from milepost.report.runs import Result, Run
+from milepost.report.runs import Result, RunResults
 from milepost.report.timing import Timing
 
 RESPONSE_CHARACTERS = 4_000_000
@@ -43,7 +43,7 @@ def render(template: str, **values: object) -> str:
     return page.encode(errors="replace").decode()
 
 
-def run_page(run: Run) -> str:
+def run_page(run: RunResults) -> str:
     return render(
         "run.html",
         run=run,

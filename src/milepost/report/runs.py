@@ -94,7 +94,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResults:
     folder: RunFolder
     name: str
     recipe: AnyRecipe
@@ -218,7 +218,7 @@ class Run:
     def _trained_on(self) -> list[Path]:
         """The prepared problems of this run, and of every run whose weights it has inherited."""
         try:
-            earlier = [Run.read(each)._trained_on for each in self._parents()]
+            earlier = [RunResults.read(each)._trained_on for each in self._parents()]
         except UserError as error:
             warn(f"The evaluation sets cannot be looked for in an earlier stage's data. {error}")
             earlier = []
@@ -347,3 +347,6 @@ def _key(folder: RunFolder, recipe: Posttraining, name: str) -> str:
             f"The files of eval.{name} are missing, and are needed to tell which evaluation is current."
         )
     return found[0].name
+
+
+Run = RunResults  # Its released name.

@@ -8,13 +8,13 @@ from milepost.console import printable, warn
 from milepost.recipe import Posttraining, Recipe
 from milepost.report import wording
 from milepost.report.page import run_page
-from milepost.report.runs import Result, Run
+from milepost.report.runs import Result, RunResults
 from milepost.store import Manifest, hash_file, link, write_atomically, write_json
 
 
 def write_report(path: Path) -> list[str]:
     """Return the lines to print. scores.json is written only when every set has its score, and is never removed."""
-    run, lines = Run.read(path), list[str]()
+    run, lines = RunResults.read(path), list[str]()
     page, steps = run_page(run), run.recipe.train.last_step
     run.folder.reported.unlink(missing_ok=True)
     write_atomically(run.folder.report, page)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from milepost.cluster.placement import Placement
 from milepost.recipe import Pretraining, Recipe
-from milepost.report.runs import Run
+from milepost.report.runs import RunResults
 
 LONG_TAIL = 0.5
 """Below this ratio of the mean response to a step's longest, the engines mostly wait for a few responses."""
@@ -42,7 +42,7 @@ class Timing:
     advice: str
 
     @classmethod
-    def of(cls, run: Run) -> Self | None:
+    def of(cls, run: RunResults) -> Self | None:
         rows = run.metrics
         phases: Counter[str] = Counter()
         for row in rows:
@@ -64,7 +64,7 @@ class Timing:
         return cls(hours, {side: max(0.0, 1 - seconds / total) for side, seconds in busy.items()}, advice)
 
 
-def _devices(run: Run, step: int) -> int:
+def _devices(run: RunResults, step: int) -> int:
     """A run may have been resumed on another layout."""
     placement = Placement.of_training(run.recipe)
     took_it: dict[str, Any] = next(
@@ -73,7 +73,7 @@ def _devices(run: Run, step: int) -> int:
     return took_it.get("devices") or placement.nodes * placement.devices
 
 
-def _remedy(run: Run, phase: str) -> str:
+def _remedy(run: RunResults, phase: str) -> str:
     recipe = run.recipe
     if phase == "sample" and isinstance(recipe, Recipe):
         rollout = recipe.rollout

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import fmean, median
 
 from milepost.report.arms import Arms
-from milepost.report.runs import Run
+from milepost.report.runs import RunResults
 
 HEADINGS = {
     "steps": "Steps",
@@ -19,7 +19,7 @@ HEADINGS = {
 }
 
 
-def labelled(arms: Arms) -> dict[str, Run]:
+def labelled(arms: Arms) -> dict[str, RunResults]:
     """An arm that the user named may hold several runs of one seed, which their folders then tell apart."""
     found = {}
     for arm, runs in arms.items():
@@ -30,7 +30,7 @@ def labelled(arms: Arms) -> dict[str, Run]:
     return found
 
 
-def summarize(run: Run) -> dict[str, float]:
+def summarize(run: RunResults) -> dict[str, float]:
     """The first gradient norm is that of equal weights. Layouts agree on it if they also get the same samples."""
     summaries: dict[str, Callable[[list[float]], float]] = {
         "reward": fmean,
@@ -48,7 +48,7 @@ def summarize(run: Run) -> dict[str, float]:
     return found
 
 
-def table(runs: dict[str, Run]) -> list[list[str]]:
+def table(runs: dict[str, RunResults]) -> list[list[str]]:
     """With its headings first, and only the columns that some run has."""
     rows = {label: summarize(run) for label, run in runs.items()}
     keys = [key for key in HEADINGS if any(key in row for row in rows.values())]

@@ -11,7 +11,7 @@ from milepost.grading import explain_zero
 from milepost.recipe.problems import Published
 from milepost.recipe.rewards import REWARDS
 from milepost.recipe.rollout import Rollout
-from milepost.report.runs import Result, Run
+from milepost.report.runs import Result, RunResults
 
 NEAR_ZERO = 0.05
 MUCH_CUT = 0.1
@@ -152,7 +152,7 @@ def published_figures(result: Result) -> str:
     return f"Published on {result.name}: {' and '.join(stated)} ({result.published.by})."
 
 
-def start_lines(run: Run, name: str) -> list[str]:
+def start_lines(run: RunResults, name: str) -> list[str]:
     """Return what is known of a set that has no score after training yet."""
     if not (found := run.start(name)):
         return []
@@ -163,7 +163,7 @@ def start_lines(run: Run, name: str) -> list[str]:
     return [line, *(f"Before training, {note}" for note in evaluation_cautions(start))]
 
 
-def progress(run: Run) -> str | None:
+def progress(run: RunResults) -> str | None:
     """Return where a run stands that has not reached its last step."""
     if run.reached >= (last := run.recipe.train.last_step) or (run.keys and not run.unscored):
         return None

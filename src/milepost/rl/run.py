@@ -18,8 +18,8 @@ from milepost.errors import UserError
 from milepost.evaluation import sample_and_grade
 from milepost.loop.journal import Journal
 from milepost.loop.loop import Job, Metrics, run_job
+from milepost.loop.monitor import Monitor
 from milepost.loop.saves import Saves
-from milepost.loop.watch import Watch
 from milepost.models import read_config
 from milepost.recipe import Recipe, eval_key, run_record
 from milepost.rl import guards
@@ -29,7 +29,7 @@ from milepost.rl.sampler import Sampler
 from milepost.rl.samples import Rollout
 from milepost.rl.stream import STATE, Stream
 from milepost.rl.teacher import Teacher
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.rollout.start import start_fleet
 from milepost.store import RunFolder, hash_json, write_atomically
 from milepost.store.contents import Unchanged
@@ -55,7 +55,7 @@ class Start:
     teacher_converted: Path | None = None
 
 
-class Run(Job[Rollout]):
+class RlJob(Job[Rollout]):
     def __init__(
         self, recipe: Recipe, folder: RunFolder, start: Start, nodes: Nodes, stack: ExitStack
     ) -> None:
@@ -87,14 +87,14 @@ class Run(Job[Rollout]):
         state = self._resume()
         if not self.step and start.optimizer:
             self.saves.inherit(start.optimizer)
-        self.watch = Watch(self.trainer, recipe, folder, start.hf)
+        self.monitor = Monitor(self.trainer, recipe, folder, start.hf)
 
         self.weights.make_room()
         if offload:
             self.engines = start_fleet(nodes, placement, recipe, start.engine, folder.logs)
-        shipment = Shipment(start.hf, recipe.rollout.fp8, int(recipe.rollout.bucket_mib * 2**20))
+        bucketer = Bucketer(start.hf, recipe.rollout.fp8, int(recipe.rollout.bucket_mib * 2**20))
         stale = self.step > 0 or "quantization_config" in read_config(start.hf)
-        self.weights.connect(self.engines, shipment, stale=stale)
+        self.weights.connect(self.engines, bucketer, stale=stale)
         reading.check()
         graders = stack.enter_context(start_graders(recipe, nodes, folder.path))
         problems = read_problems(folder.problems)
@@ -258,4 +258,7 @@ def _sampling_key(recipe: Recipe) -> str:
 def train(
     recipe: Recipe, folder: RunFolder, start: Start, nodes: Nodes, must_stop: Callable[[], bool] = bool
 ) -> int:
-    return run_job(partial(Run, recipe, folder, start, nodes), recipe, folder, nodes, must_stop)
+    return run_job(partial(RlJob, recipe, folder, start, nodes), recipe, folder, nodes, must_stop)
+
+
+Run = RlJob  # Its released name.

@@ -48,7 +48,7 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class Shipment:
+class Bucketer:
     """What one update of the engines must hold. It travels to the trainer's ranks."""
 
     model: Path
@@ -107,3 +107,6 @@ def _require_none(due: list[str]) -> None:
     if due:
         more = f" and {len(due) - 4} more" if len(due) > 4 else ""
         raise GuardError(f"A weight update lacks {', '.join(due[:4])}{more}.")
+
+
+Shipment = Bucketer  # Its released name.

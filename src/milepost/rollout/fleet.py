@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.rollout.engine import Engine
 
 
@@ -23,7 +23,7 @@ class Fleet(Engine, Protocol):
     updates: int
     """How often the weights have been loaded. It is the version in a `Completion`."""
 
-    def connect(self, source: WeightSource, shipment: Shipment, *, stale: bool) -> None:
+    def connect(self, source: WeightSource, shipment: Bucketer, *, stale: bool) -> None:
         """Wait until the engines are ready. `stale` says that the folder they loaded is not current."""
         ...
 

@@ -19,7 +19,7 @@ from milepost.concurrency import holding, in_thread
 from milepost.console import warn
 from milepost.errors import GuardError, MilepostError, UserError
 from milepost.recipe import Posttraining
-from milepost.rollout.buckets import Shipment, Tensors
+from milepost.rollout.buckets import Bucketer, Tensors
 from milepost.rollout.engine import Completion, Request, Sampling, Session, SessionEngine
 from milepost.rollout.fidelity import check_servable
 from milepost.rollout.fleet import WeightSource
@@ -59,7 +59,7 @@ class ServedFleet[C: Endpoint](SessionEngine):
         self.updates = 0
         self.asleep: set[Processes[C]] = set()
         self.restarts = [0] * len(placement.engines)
-        self.mending = asyncio.Lock()
+        self.changing = asyncio.Lock()
         """Held while an engine is restarted or updated. No request is sent meanwhile."""
         # Every request holds a socket, and by default a process often may have only 1,024.
         _, self.open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -68,13 +68,13 @@ class ServedFleet[C: Endpoint](SessionEngine):
         self.room = [asyncio.Semaphore(min(self._concurrent_requests(), sockets)) for _ in placement.engines]
         self.servers = [self._start(index) for index in range(len(placement.engines))]
 
-    def connect(self, source: WeightSource, shipment: Shipment, *, stale: bool) -> None:
+    def connect(self, source: WeightSource, shipment: Bucketer, *, stale: bool) -> None:
         """Send the first weights, and prove that they all arrive: an engine drops a tensor that it cannot place.
 
         We overwrite one engine's weights with noise and send them again. If a tensor were missed, the checksums
         would differ.
         """
-        self.source, self.shipment = source, shipment
+        self.source, self.bucketer = source, shipment
         if self.placement.colocated:  # The trainer's weights do not fit beside an engine's cache.
             for server in self.servers:
                 server.wait_until_ready()
@@ -82,7 +82,7 @@ class ServedFleet[C: Endpoint](SessionEngine):
         self.load_weights()
         client = self.servers[0].client
         before = self._checksums(client)
-        self._spoil_weights(client)
+        self._randomize_weights(client)
         self._send([0])
         if missed := sorted({name for name, _ in before ^ self._checksums(self.servers[0].client)}):
             raise GuardError(f"A weight update does not reach {client.name}'s {', '.join(missed[:4])}.")
@@ -112,7 +112,7 @@ class ServedFleet[C: Endpoint](SessionEngine):
                 warn(f"Engine {index} is gone, and will be restarted. See {server.log}.")
 
     def load_weights(self) -> None:
-        with holding(self.mending):
+        with holding(self.changing):
             self.updates += 1
             self.version = str(self.updates)
             for index, server in enumerate(self.servers):
@@ -164,7 +164,7 @@ class ServedFleet[C: Endpoint](SessionEngine):
         """Each tensor's name, with its rank and checksum."""
 
     @abstractmethod
-    def _spoil_weights(self, client: C) -> None: ...
+    def _randomize_weights(self, client: C) -> None: ...
 
     def _trainer_ranks(self, servers: list[Processes[C]]) -> dict[C, list[int]]:
         """For each colocated engine, the trainer's rank that shares a device with each of its own."""
@@ -180,7 +180,7 @@ class ServedFleet[C: Endpoint](SessionEngine):
         failures: Counter[Processes[C]] = Counter()
         async with self.room[index]:
             while True:
-                async with self.mending:
+                async with self.changing:
                     server = self.servers[index]
                 try:
                     return self._checked(await self._generate(server.client, request, sampling, rank))
@@ -189,7 +189,7 @@ class ServedFleet[C: Endpoint](SessionEngine):
                     if failures[server] <= RETRIES and await asyncio.to_thread(server.client.answers):
                         await asyncio.sleep(PAUSE_SECONDS * failures[server])
                         continue
-                    async with self.mending:
+                    async with self.changing:
                         if self.servers[index] is server:  # No other request has seen to it yet.
                             warn(str(error))
                             await in_thread(partial(self._revive, index))

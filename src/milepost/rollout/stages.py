@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from milepost.cluster.collectives import all_gather_values
 from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
-from milepost.rollout.buckets import Bucket, Shipment, Tensors
+from milepost.network.collectives import all_gather_values
+from milepost.rollout.buckets import Bucket, Bucketer, Tensors
 
 type Missed = list[int]
 """The engines that have missed a bucket, by their places."""
@@ -28,7 +28,7 @@ class StageSender(ABC):
     bucket at a time, and all its ranks must take them in one order, so the stages send in turns.
     """
 
-    shipment: Shipment
+    bucketer: Bucketer
     stages: int = 1
     update: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -42,7 +42,7 @@ class StageSender(ABC):
         if rank != 0:
             return None
         if self.stages > 1:
-            self.shipment.check_whole([name for names, _ in sent for name in names])
+            self.bucketer.check_whole([name for names, _ in sent for name in names])
         return self.end(sorted({engine for _, missed in sent for engine in missed}))
 
     @abstractmethod
@@ -53,17 +53,17 @@ class StageSender(ABC):
     def end(self, missed: Missed) -> Any: ...
 
     def _send_all(self, tensors: Tensors, stage: int) -> tuple[list[str], Missed]:
-        names, turns = list[str](), _Turns(self.update if self.stages > 1 else None)
+        names, lock = list[str](), _TicketLock(self.update if self.stages > 1 else None)
         with ThreadPoolExecutor(1) as pool:
             sending: Future[None] | None = None
-            for bucket in replace(self.shipment, whole=self.stages == 1).buckets(tensors):
+            for bucket in replace(self.bucketer, whole=self.stages == 1).buckets(tensors):
                 names += (entry.name for entry in bucket.entries)
                 if sending:
                     sending.result()
-                sending = pool.submit(turns.pass_on, self.begin(bucket, stage, turns.take()))
+                sending = pool.submit(lock.release_after, self.begin(bucket, stage, lock.acquire()))
             if sending:
                 sending.result()
-        return names, turns.missed
+        return names, lock.missed
 
 
 def stage_addresses(nodes: Nodes, placement: Placement, stages: int) -> list[str]:
@@ -71,14 +71,14 @@ def stage_addresses(nodes: Nodes, placement: Placement, stages: int) -> list[str
     return [nodes.nodes[slot.node].address for slot in placement.trainer[:: len(placement.trainer) // stages]]
 
 
-class _Turns:
+class _TicketLock:
     """A queue in the ranks' store. With a turn comes the list of the engines that are out of this update."""
 
     def __init__(self, name: str | None) -> None:
         self.store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store()) if name else None
         self.ticket, self.missed = 0, list[int]()
 
-    def take(self) -> Missed:
+    def acquire(self) -> Missed:
         if self.store:
             self.ticket = self.store.add("tickets", 1)
             if self.ticket > 1:
@@ -86,7 +86,7 @@ class _Turns:
                 self.store.delete_key(str(self.ticket))
         return self.missed
 
-    def pass_on(self, wait: Callable[[], Missed]) -> None:
+    def release_after(self, wait: Callable[[], Missed]) -> None:
         self.missed = wait()
         if self.store:
             self.store.set(str(self.ticket + 1), msgspec.json.encode(self.missed).decode())

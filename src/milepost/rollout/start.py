@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from milepost.cluster.devices import accelerator
 from milepost.cluster.here import here
 from milepost.cluster.placement import Placement
 from milepost.cluster.session import NODES, open_nodes
 from milepost.cluster.workers import Nodes
+from milepost.devices.kinds import accelerator
 from milepost.recipe import Posttraining
 from milepost.rollout.engine import Engine
 from milepost.rollout.fleet import Fleet

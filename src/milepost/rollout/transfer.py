@@ -11,8 +11,8 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.distributed import distributed_c10d
 
-from milepost.cluster.collectives import all_gather_values, gather_values
-from milepost.rollout.buckets import Bucket, Shipment, Tensors
+from milepost.network.collectives import all_gather_values, gather_values
+from milepost.rollout.buckets import Bucket, Bucketer, Tensors
 from milepost.rollout.http import Endpoint, EngineGone
 
 
@@ -27,7 +27,7 @@ class HandOver[C: Endpoint](ABC):
 
     engines: dict[C, list[int]]
     """For each engine, the trainer's rank that shares a device with each of its own."""
-    shipment: Shipment
+    bucketer: Bucketer
 
     def __call__(self, tensors: Tensors) -> list[C]:
         """On rank 0, returns the engines that missed the update."""
@@ -37,7 +37,7 @@ class HandOver[C: Endpoint](ABC):
         with ThreadPoolExecutor(1) as pool:
             delivery: Future[dict[C, list[int]]] | None = None
             held: list[Bucket] = []
-            for bucket in self.shipment.buckets(tensors):
+            for bucket in self.bucketer.buckets(tensors):
                 held.append(bucket)
                 handles = gather_values(self.handle(bucket) if wanted else None)
                 if dist.get_rank() == 0:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.rollout.fleet import Fleet
 from milepost.trainer.group import TrainerGroup
 
@@ -20,10 +20,10 @@ class WeightSync:
     def __init__(self, trainer: TrainerGroup, *, colocated: bool, offload: bool) -> None:
         self.trainer, self.colocated, self.offload = trainer, colocated, offload
 
-    def connect(self, engines: Fleet, shipment: Shipment, *, stale: bool) -> None:
+    def connect(self, engines: Fleet, bucketer: Bucketer, *, stale: bool) -> None:
         """Wait for the engines. `stale` says that the folder which they loaded has other weights than the trainer."""
         self.engines = engines
-        engines.connect(self, shipment, stale=stale)
+        engines.connect(self, bucketer, stale=stale)
 
     def pause(self) -> None:
         """Hand the devices to the trainer."""

@@ -18,8 +18,8 @@ from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, 
 from torch.distributed.checkpoint import default_planner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
-from milepost.cluster.collectives import all_gather_values
 from milepost.errors import MilepostError, UserError
+from milepost.network.collectives import all_gather_values
 from milepost.store import hash_file
 from milepost.trainer.model import Model
 from milepost.trainer.optimizer import Optimizer

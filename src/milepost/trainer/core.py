@@ -16,8 +16,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from milepost.cluster.collectives import gather_values
-from milepost.cluster.memory import Parked
+from milepost.devices.offload import Offloaded
+from milepost.network.collectives import gather_values
 from milepost.recipe import Training
 from milepost.recipe.schema import Profile
 from milepost.rollout.stages import StageSender
@@ -45,7 +45,7 @@ class Trainer:
         self.passes = Passes(self.model, recipe)
         self.optimizer = Optimizer(self.model, recipe.train)
         self.reference: list[Tensor] = []
-        self.parked: dict[str, list[Parked]] = {}
+        self.offloaded: dict[str, list[Offloaded]] = {}
         self.saves: list[checkpoint.Save] = []
         self.profiler = ExitStack()
         self.since_gc = 0
@@ -100,22 +100,24 @@ class Trainer:
 
     def park(self, parts: Sequence[str]) -> None:
         """Move any of "weights" and "optimizer" to the host. With the optimiser the gradients are freed."""
-        if "weights" not in self.parked:
+        if "weights" not in self.offloaded:
             self.model.finish_gathering()
         buffers = [b for chunk in self.model.chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)]
-        if "optimizer" in parts and "optimizer" not in self.parked:
-            self.parked["optimizer"] = [
-                Parked(self.optimizer.own_tensors(), keep_values=True),
-                Parked((buffer.grad_data for buffer in buffers), keep_values=False),
+        if "optimizer" in parts and "optimizer" not in self.offloaded:
+            self.offloaded["optimizer"] = [
+                Offloaded(self.optimizer.own_tensors(), keep_values=True),
+                Offloaded((buffer.grad_data for buffer in buffers), keep_values=False),
             ]
-        if "weights" in parts and "weights" not in self.parked:
+        if "weights" in parts and "weights" not in self.offloaded:
             frozen = [parameter for parameter in self.model.parameters() if not parameter.requires_grad]
-            self.parked["weights"] = [Parked([*(b.param_data for b in buffers), *frozen], keep_values=True)]
+            self.offloaded["weights"] = [
+                Offloaded([*(b.param_data for b in buffers), *frozen], keep_values=True)
+            ]
 
     def restore(self, parts: Sequence[str]) -> None:
         for part in parts:
-            for parked in self.parked.pop(part, []):
-                parked.restore()
+            for offloaded in self.offloaded.pop(part, []):
+                offloaded.restore()
 
     def begin_save(self, folder: Path, optimizer: bool = True, background: bool = False) -> None:
         state = self.optimizer if optimizer else None
@@ -143,7 +145,7 @@ class Trainer:
         checkpoint.load(folder, self.model, self.optimizer)
 
     def describe(self) -> dict[str, Any]:
-        """What was really built, for `Watch` to hold against the recipe."""
+        """What was really built, for `Monitor` to hold against the recipe."""
         groups, chunks = self.model.groups, self.model.chunks
         buffers = [b for chunk in chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)]
         sizes = {"tp": groups.tp, "pp": groups.pp, "cp": groups.cp, "ep": groups.ep, "etp": groups.expt_tp}

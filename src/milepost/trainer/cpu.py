@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.utils._device
 
-from milepost.cluster.products import use_fast_products
+from milepost.devices.products import use_fast_products
 
 _CPU = torch.device("cpu")
 _replace: Callable[[Any, str, Any], None] = setattr

@@ -13,9 +13,9 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
 from torch import Tensor
 
-from milepost.cluster.collectives import all_gather_values
 from milepost.errors import MilepostError
 from milepost.models import Architecture, Parameter
+from milepost.network.collectives import all_gather_values
 from milepost.weights.plain import PlainTensors
 from milepost.weights.reading import check_finite
 from milepost.weights.source import Source

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from milepost.cluster.collectives import gather_values
-from milepost.cluster.memory import Parked
+from milepost.devices.offload import Offloaded
+from milepost.network.collectives import gather_values
 from milepost.recipe import Training
 from milepost.trainer import checkpoint
 from milepost.trainer.microbatch import MicroBatch
@@ -28,7 +28,7 @@ class Frozen:
         else:
             checkpoint.load(converted / "release", self.model)
         self.passes = _WithSynonyms(self.model, recipe)
-        self.parked: Parked | None = None
+        self.offloaded: Offloaded | None = None
 
     def position(self) -> Position:
         return self.passes.position
@@ -50,12 +50,12 @@ class Frozen:
 
     def park(self) -> None:
         """Move the weights to the host."""
-        self.parked = self.parked or Parked(self.model.parameters(), keep_values=True)
+        self.offloaded = self.offloaded or Offloaded(self.model.parameters(), keep_values=True)
 
     def restore(self) -> None:
-        if self.parked:
-            self.parked.restore()
-        self.parked = None
+        if self.offloaded:
+            self.offloaded.restore()
+        self.offloaded = None
 
     def close(self) -> None:
         self.model.close()

@@ -17,7 +17,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
-from milepost.cluster.toolkit import check_cudnn
+from milepost.devices.toolkit import check_cudnn
 from milepost.errors import MilepostError, UserError
 from milepost.recipe import Training
 from milepost.recipe.lora import Lora

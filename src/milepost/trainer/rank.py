@@ -12,10 +12,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from milepost.cluster.devices import DEVICES
-from milepost.cluster.rendezvous import serve_store
-from milepost.cluster.tuning import tune_cpu
 from milepost.deferral import deferring
+from milepost.devices.kinds import DEVICES
+from milepost.devices.tuning import tune_cpu
+from milepost.network.stores import serve_store
 from milepost.recipe import Training
 from milepost.trainer import cpu
 

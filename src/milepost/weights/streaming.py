@@ -102,7 +102,7 @@ def write_files(
         output.remove([*small, *(job.name for job in todo)])
         if len(todo) < len(jobs):
             say(f"{step}: {len(jobs) - len(todo)} of {len(jobs)} shards are done already")
-        _Run(output, step, todo, keys).run()
+        _Writers(output, step, todo, keys).run()
     else:
         say(f"{step}: {output.folder} is up to date")
     notes = {job.name: output.note(job.name) for job in jobs}
@@ -126,7 +126,7 @@ def _keys(jobs: list[Job], settings: object) -> dict[str, str]:
 
 
 @dataclass
-class _Run:
+class _Writers:
     output: Output
     step: str
     jobs: list[Job]

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from milepost.cluster.memory import Parked
-from milepost.cluster.tuning import give_back_memory, tune_cpu
+from milepost.devices.offload import Offloaded
+from milepost.devices.tuning import give_back_memory, tune_cpu
 from milepost.rollout.buckets import Bucket, Entry
 from milepost.rollout.engine import Completion, Request, Sampling
 from milepost.rollout.local.decoding import Batch
@@ -23,7 +23,7 @@ class LocalEngine:
         self.batch = Batch(self.model)
         give_back_memory()
         self.loader: Loader | None = None
-        self.parked: Parked | None = None
+        self.offloaded: Offloaded | None = None
 
     def ready(self) -> None: ...
 
@@ -50,11 +50,11 @@ class LocalEngine:
     def sleep(self) -> None:
         self.batch.resting.clear()
         if self.model.device.type != "cpu":
-            self.parked = Parked(self.model.parameters(), keep_values=False)
+            self.offloaded = Offloaded(self.model.parameters(), keep_values=False)
 
     def load(self, entries: list[Entry], data: np.ndarray) -> None:
-        if self.parked is not None:
-            self.parked.restore()
+        if self.offloaded is not None:
+            self.offloaded.restore()
         self.loader = self.loader or Loader(self.model)
         with warnings.catch_warnings(action="ignore"):  # Ray's shared memory is read-only, and is only read.
             bucket = Bucket(entries, torch.from_numpy(data))

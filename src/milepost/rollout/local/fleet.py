@@ -9,7 +9,7 @@ from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes, Worker, results
 from milepost.concurrency import holding
 from milepost.recipe import Posttraining
-from milepost.rollout.buckets import Bucket, Shipment
+from milepost.rollout.buckets import Bucket, Bucketer
 from milepost.rollout.engine import Session, SessionEngine
 from milepost.rollout.fleet import WeightSource
 from milepost.rollout.local.schedule import Schedule
@@ -36,10 +36,10 @@ class LocalFleet(SessionEngine):
             self.engines.append(nodes.spawn(f"engine{index}", slot.node, kind, *settings))
         self.schedules = [Schedule(engine, self.batch_size) for engine in self.engines]
 
-    def connect(self, source: WeightSource, shipment: Shipment, *, stale: bool) -> None:
+    def connect(self, source: WeightSource, shipment: Bucketer, *, stale: bool) -> None:
         if self.on_cpu:
             shipment = replace(shipment, bucket_bytes=min(shipment.bucket_bytes, _CPU_BUCKET))
-        self.source, self.shipment = source, shipment
+        self.source, self.bucketer = source, shipment
         results(engine.submit("ready") for engine in self.engines)
         if stale:
             self.load_weights()
@@ -55,7 +55,7 @@ class LocalFleet(SessionEngine):
         with ExitStack() as stack:
             for schedule in self.schedules:
                 stack.enter_context(holding(schedule.decoding))
-            self.source.send_weights(_Send(self.engines, shipment=self.shipment, stages=self.stages))
+            self.source.send_weights(_Send(self.engines, bucketer=self.bucketer, stages=self.stages))
             self.updates += 1
 
     def wake(self) -> None: ...

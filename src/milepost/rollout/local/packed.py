@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from milepost.cluster.products import by_onednn, product_dtype
+from milepost.devices.products import by_onednn, product_dtype
 
 _ROWS = 32
 """The batch for which oneDNN chooses a layout. Any other can use it."""

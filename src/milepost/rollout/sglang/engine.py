@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from milepost.cluster.devices import nccl_memory
+from milepost.devices.kinds import nccl_memory
 from milepost.models import read_config
 from milepost.recipe import Posttraining
 from milepost.rollout.processes import Processes, Program, Site

@@ -61,13 +61,13 @@ class SGLangFleet(ServedFleet[Client]):
 
     def _sender(self, servers: list[Processes[Client]]) -> Broadcast | HandOver:
         if self.placement.colocated:
-            return HandOver(self._trainer_ranks(servers), self.shipment)
+            return HandOver(self._trainer_ranks(servers), self.bucketer)
         clients = [server.client for server in servers]
         group = self.groups.setdefault(tuple(clients), uuid.uuid4().hex)
         addresses = stage_addresses(self.nodes, self.placement, stages := self.recipe.parallel.pp)
         ranks = len(servers[0].slots)
         return Broadcast(
-            clients, ranks, group, addresses, self.timeout, shipment=self.shipment, stages=stages
+            clients, ranks, group, addresses, self.timeout, bucketer=self.bucketer, stages=stages
         )
 
     def _end_update(self, server: Processes[Client]) -> None:
@@ -86,5 +86,5 @@ class SGLangFleet(ServedFleet[Client]):
             for name, value in part["checksums"].items()
         }
 
-    def _spoil_weights(self, client: Client) -> None:
+    def _randomize_weights(self, client: Client) -> None:
         client.post("/weights_checker", action="reset_tensors", skip_tensor_list=_NEVER_SENT)

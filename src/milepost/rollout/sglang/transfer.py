@@ -16,8 +16,8 @@ from types import SimpleNamespace
 
 import torch.distributed as dist
 
-from milepost.cluster.devices import DEVICES
-from milepost.cluster.rendezvous import serve_store
+from milepost.devices.kinds import DEVICES
+from milepost.network.stores import serve_store
 from milepost.rollout import transfer
 from milepost.rollout.buckets import Bucket
 from milepost.rollout.sglang.client import Client

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from milepost.cluster.devices import DEVICES
 from milepost.cluster.placement import by_node
+from milepost.devices.kinds import DEVICES
 from milepost.recipe import Posttraining
 from milepost.rollout.fidelity import served_context
 from milepost.rollout.flags import DTYPES, further_options, words
@@ -39,15 +39,15 @@ def command_lines(recipe: Posttraining, folder: Path, site: Site) -> list[list[s
                 options[name] | value if name == "compilation_config" and isinstance(value, dict) else value
             )
     nodes, address, port = len(by_node(site.slots)), site.addresses[0], site.ports[0]
-    meeting = {"nnodes": nodes, "master_addr": address, "master_port": port + 1}
-    meeting |= {"data_parallel_address": address, "data_parallel_rpc_port": port + 2}
+    rendezvous = {"nnodes": nodes, "master_addr": address, "master_port": port + 1}
+    rendezvous |= {"data_parallel_address": address, "data_parallel_rpc_port": port + 2}
     front = {"host": address, "port": port, "api_server_count": 1}
     return [
         words(
             {
                 "model": folder,
                 "node_rank": rank,
-                **meeting,
+                **rendezvous,
                 **({"headless": True} if rank else front),
                 **options,
             }

@@ -6,7 +6,7 @@ from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
 from milepost.errors import MilepostError, UserError
 from milepost.recipe import Posttraining
-from milepost.rollout.buckets import Shipment
+from milepost.rollout.buckets import Bucketer
 from milepost.rollout.engine import Completion, Request, Sampling
 from milepost.rollout.fleet import WeightSource
 from milepost.rollout.processes import Processes
@@ -33,10 +33,10 @@ class VllmFleet(ServedFleet[Client]):
             else None
         )
 
-    def connect(self, source: WeightSource, shipment: Shipment, *, stale: bool) -> None:
+    def connect(self, source: WeightSource, bucketer: Bucketer, *, stale: bool) -> None:
         if problem := self.recipe.rollout.vllm_logprob_problem():
             raise UserError(problem)
-        super().connect(source, shipment, stale=stale)
+        super().connect(source, bucketer, stale=stale)
 
     def _concurrent_requests(self) -> int:
         return CONCURRENT_REQUESTS * self.recipe.rollout.attention_dp
@@ -69,9 +69,9 @@ class VllmFleet(ServedFleet[Client]):
 
     def _sender(self, servers: list[Processes[Client]]) -> HandOver | Relayed:
         if self.relays is None:
-            return HandOver(self._trainer_ranks(servers), self.shipment)
+            return HandOver(self._trainer_ranks(servers), self.bucketer)
         engines = {s.client: [self.relays.slots.index(slot) for slot in s.slots] for s in servers}
-        return Relayed(engines, self.relays, shipment=self.shipment, stages=self.recipe.parallel.pp)
+        return Relayed(engines, self.relays, bucketer=self.bucketer, stages=self.recipe.parallel.pp)
 
     def _end_update(self, server: Processes[Client]) -> None:
         server.client.post("/finish_weight_update", weight_version=self.version)
@@ -82,5 +82,5 @@ class VllmFleet(ServedFleet[Client]):
         found = client.post("/weight_checker", action="checksum")["checksums"]
         return {(key.rpartition(":")[2], f"{key}:{value}") for key, value in found.items()}
 
-    def _spoil_weights(self, client: Client) -> None:
+    def _randomize_weights(self, client: Client) -> None:
         client.post("/weight_checker", action="reset")

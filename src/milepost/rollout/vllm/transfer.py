@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import reductions
 
-from milepost.cluster.devices import DEVICES
 from milepost.cluster.placement import Placement, Slot
-from milepost.cluster.rendezvous import serve_store
 from milepost.cluster.workers import Nodes, Worker, results
+from milepost.devices.kinds import DEVICES
+from milepost.network.stores import serve_store
 from milepost.rollout import transfer
 from milepost.rollout.buckets import Bucket, Entry
 from milepost.rollout.stages import Missed, StageSender, stage_addresses

@@ -1,0 +1,1 @@
+"""`milepost doctor`: checking a site's nodes before a job depends on them."""

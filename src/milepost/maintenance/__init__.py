@@ -1,0 +1,1 @@
+"""Looking after a folder of results: `status`, `verify` and `clean`."""

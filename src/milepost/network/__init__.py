@@ -1,0 +1,1 @@
+"""How our own processes reach each other: addresses, ports, stores and collectives."""

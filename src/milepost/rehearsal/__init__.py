@@ -1,0 +1,1 @@
+"""Trying a recipe's whole chain on a shrunken copy of it."""

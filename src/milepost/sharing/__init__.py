@@ -1,0 +1,1 @@
+"""A run in other people's hands: `bundle`, `reproduce` and `publish`."""
