@@ -15,6 +15,7 @@ import numpy as np
 
 from milepost.chain import exporting, training
 from milepost.chain.folders import Models
+from milepost.chain.inputs import make_model
 from milepost.chain.pins import pin, with_added_template
 from milepost.chain.steps import RunSteps
 from milepost.data.prepare import prepare_evaluation
@@ -85,8 +86,8 @@ class Engine:
     def __init__(self, folder, reach, phase=None):
         self.weights, self.reach, self.phase = hash_file(folder / WEIGHTS), reach, phase
 
-    def connect(self, turns, bucketer, *, stale):
-        self.trainer = turns.trainer
+    def connect(self, source, bucketer, *, stale):
+        self.trainer = source.trainer
         self.weights = self.trainer.weights if stale else self.weights
 
     def load_weights(self):
@@ -213,7 +214,7 @@ class Tiny:
             reach("named")
             training.train(loaded, folder.path, self.results)
             run = RunSteps.of(frozen := read_frozen(folder), folder, self.results)
-            training.make_model(run.models.base)
+            make_model(run.models.base)
             for key, name in run.eval_names.items():
                 for step in (0, frozen.train.last_step):
                     if not run.eval_problems(key).exists():

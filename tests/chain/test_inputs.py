@@ -1,18 +1,20 @@
 """Whatever is edited during a run, it finishes as it began or is refused."""
 
 import json
+import re
 import shutil
 from datetime import datetime
 from unittest.mock import patch
 
 import pytest
 
+from milepost.chain.steps import RunSteps
 from milepost.data import Chat, Problem
 from milepost.errors import UserError
 from milepost.maintenance.verifying import verify
-from milepost.recipe import Prompt
+from milepost.recipe import Prompt, load_recipe
 from milepost.report.scores import write_report
-from milepost.store import MANIFEST, Manifest, manifest_path
+from milepost.store import MANIFEST, Manifest, RunFolder, manifest_path, shipped
 from milepost.store.contents import hash_contents
 from milepost.weights.generate import generate_model
 from tests.models.tiny import tiny_config
@@ -130,3 +132,20 @@ def test_a_finished_run_needs_none_of_the_users_files(tiny, tmp_path):
     moved = type(run)(results / run.path.relative_to(tiny.results))
     write_report(moved.path)
     assert moved.scores.read_text() == scores and verify(moved)[1] == []
+
+
+def test_training_needs_only_what_a_rule_of_the_workflow_makes(tmp_path):
+    """`milepost train` and Snakemake take one list of inputs, so each must lie where its rule writes."""
+    text = "".join(file.read_text() for file in (shipped.ROOT / "workflow" / "rules").glob("*.smk"))
+    outputs = dict(re.findall(r'^rule (\w+):.*?output:\s+f"\{\w+\}(.+?)"', text, re.M | re.S))
+    rules = set()
+    (tmp_path / "book.txt").write_text("Once upon a time.")
+    for name, overrides in (
+        ("qwen3_235b", ["model.fp8_source=null"]),
+        ("llama3_small", [f"corpus.source={tmp_path}/book.txt"]),
+    ):
+        run = RunSteps.of(load_recipe(name, overrides), RunFolder(tmp_path / name), tmp_path)
+        for file, rule in run.training_inputs().items():
+            assert file.match(re.sub(r"\{+\w+\}+", "*", outputs[rule]).lstrip("/"))
+            rules.add(rule)
+    assert len(rules) == 8

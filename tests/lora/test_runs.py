@@ -10,6 +10,7 @@ from peft import AutoPeftModelForCausalLM
 
 from milepost.chain import training
 from milepost.chain.freeze import freeze
+from milepost.chain.inputs import make_model
 from milepost.chain.pins import pin
 from milepost.chain.repair import repair
 from milepost.errors import UserError
@@ -140,7 +141,7 @@ def test_a_checkpoint_is_a_model_and_keeps_its_base_from_clean(moved, tmp_path):
     recipe = pin(recipe_in(results, f"model.source={kept}"), results)
     freeze(recipe, RunFolder(results / "runs" / "next" / "one"))
     assert find_spare(results)[0] == []
-    training.make_model(model := training.Models.of(recipe, results).base)
+    make_model(model := training.Models.of(recipe, results).base)
     assert hash_file(model.hf / WEIGHTS) == expected
 
 

@@ -38,7 +38,7 @@ class RunSteps:
         results: Path,
         opened: Mapping[Path, AnyRecipe] | None = None,
     ) -> Self:
-        """`opened` has the recipes of runs that may not be frozen, as in a dry run."""
+        """Find the run's folders. `opened` has the recipes of runs that may not be frozen, as in a dry run."""
         models = Models.of(recipe, results)
         corpus = CorpusFolder.of(recipe, models, results) if isinstance(recipe, Pretraining) else None
         stages: dict[str, ModelFolder] = {}
@@ -96,19 +96,24 @@ class RunSteps:
     def plan_options(self) -> list[str]:
         return [f"--teacher={self.models.teacher.hf}"] if self.models.teacher else []
 
-    def before_training(self) -> list[Path]:
+    def training_inputs(self) -> dict[Path, str]:
+        """Return each file that training needs, with the rule that makes it, in an order in which they can be made.
+
+        Snakemake runs those rules, and `milepost train` does their work itself, in `chain/inputs.py`.
+        """
         models = self.models
-        hf = (each.hf for each in models.all)
-        folders = dict.fromkeys(
-            filter(None, (*hf, models.engine, models.converted, models.teacher_converted))
-        )
-        needed = [
-            *(folder / MANIFEST for folder in folders),
-            self.checked,
-            self.prepared,
-            *map(self.eval_problems, self.eval_names),  # Now, while their sources are as they were named.
-        ]
-        return _unless_made(self.folder.trained(self.recipe.train.last_step), needed)
+        inputs = {each.hf / MANIFEST: "download" for each in models.all} | {self.checked: "plan"}
+        if self.corpus:
+            inputs[self.corpus.path / MANIFEST] = "tokenize"
+        inputs[self.prepared] = "index_corpus" if isinstance(self.recipe, Pretraining) else "prepare"
+        # The evaluation sets are prepared now, while their sources are as they were when the run was named.
+        inputs |= {self.eval_problems(key): "prepare_evaluation_set" for key in self.eval_names}
+        inputs.setdefault(models.engine / MANIFEST, "quantize")
+        converted = filter(None, (models.converted, models.teacher_converted))
+        return inputs | {folder / MANIFEST: "convert" for folder in converted}
+
+    def before_training(self) -> list[Path]:
+        return _unless_made(self.folder.trained(self.recipe.train.last_step), list(self.training_inputs()))
 
     def before_indexing(self) -> list[Path]:
         needed = [self.downloaded, self.checked, *([self.corpus.path / MANIFEST] if self.corpus else [])]
@@ -124,7 +129,7 @@ class RunSteps:
         return base if kept else [self.folder.trained(step), *base]
 
     def before_evaluation(self, key: str, step: int | str) -> list[Path]:
-        """`step` may also be the name of an evaluation's folder."""
+        """Return what an evaluation needs. `step` may also be the name of an evaluation's folder."""
         point = step if isinstance(step, str) else f"step{step}"
         needed = [self.evaluated(point) / MANIFEST, self.checked, self.eval_problems(key)]
         needed += [self.downloaded] * (point in self.stages)
@@ -134,7 +139,7 @@ class RunSteps:
         return self.stages[point].hf if point in self.stages else self.model(int(point.removeprefix("step")))
 
     def evaluation_options(self, point: str) -> list[str]:
-        """An earlier stage's model is prompted as this run's is, even if it has no chat template of its own."""
+        """Have an earlier stage's model prompted as this run's is, even if it has no chat template."""
         return [f"--tokenizer={self.models.base.hf}"] * (point in self.stages)
 
     def before_report(self, further_steps: Sequence[int] = ()) -> list[Path]:
@@ -167,7 +172,7 @@ class RunSteps:
         return [self.folder.evaluation(key, step) / MANIFEST for key in self.eval_names for step in steps]
 
     def kept_steps(self) -> list[int]:
-        """Those whose weights stay: snapshots, and earlier last steps."""
+        """Return the steps whose weights stay: snapshots, and earlier last steps."""
         kept = {0, *self.folder.snapshot_steps(), *self.folder.exported_steps()}
         return sorted(kept.difference(self._coming_snapshots()))
 
@@ -186,7 +191,7 @@ class RunSteps:
         return [self.folder.evaluation(key, step) / MANIFEST for step in steps if step <= last]
 
     def _coming_snapshots(self) -> list[int]:
-        """With `select_on`, return the snapshots that training has still to make, or will make again."""
+        """Return the snapshots that training has still to make, or will make again, for `select_on`."""
         train, branch = self.recipe.train, self.recipe.branch
         if not (self.selection_key and train.snapshot_every) or self.folder.trained(train.last_step).exists():
             return []
@@ -198,7 +203,7 @@ class RunSteps:
 
 
 def _unless_made(output: Path, inputs: list[Path]) -> list[Path]:
-    """Snakemake would queue a finished step again whenever another step made one of its inputs."""
+    """Drop a finished step's inputs, or Snakemake would run it again when one of them is remade."""
     return [] if output.exists() else inputs
 
 

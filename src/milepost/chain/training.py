@@ -3,14 +3,15 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
 
-from milepost.chain.corpora import index_corpus
 from milepost.chain.epochs import is_uncounted, with_steps
-from milepost.chain.exporting import export_checked, export_step
-from milepost.chain.folders import ModelFolder, Models, generate
+from milepost.chain.exporting import export_step
+from milepost.chain.folders import Models
 from milepost.chain.freeze import check_unchanged, freeze
+from milepost.chain.inputs import make_inputs, make_model
 from milepost.chain.pins import pin, with_added_template
 from milepost.chain.repair import repair
 from milepost.chain.steps import RunSteps
@@ -20,22 +21,17 @@ from milepost.cluster.placement import Placement
 from milepost.cluster.session import open_nodes
 from milepost.cluster.workers import Nodes
 from milepost.console import say, warn
-from milepost.data.prepare import prepare_evaluation, prepare_training
+from milepost.data.prepare import prepare_training
 from milepost.devices.kinds import accelerator
 from milepost.devices.tuning import share_heap
 from milepost.errors import Interrupted, UserError
+from milepost.loop.loop import Job, Start, run_job
 from milepost.plan import make_plan
-from milepost.recipe import AnyRecipe, Posttraining, Pretraining, Recipe, Sft, eval_key
+from milepost.recipe import AnyRecipe, Posttraining, Pretraining, Recipe, Sft
 from milepost.recipe.identity import pin_contents
 from milepost.store import MANIFEST, Manifest, RunFolder, locked, manifest_path
 from milepost.store.damage import find_damage
 from milepost.store.trained import mark_trained
-from milepost.weights.convert import convert
-from milepost.weights.download import download
-from milepost.weights.quantize import quantize
-
-type Loop = Callable[[Nodes, Callable[[], bool]], int]
-"""From the nodes and a question whether to stop, to the step reached."""
 
 
 def train(
@@ -65,7 +61,7 @@ def train(
         check_unchanged(recipe, run)
         repair(RunSteps.of(recipe, run, results))
         if is_uncounted(recipe, run):
-            _make_inputs(RunSteps.of(recipe, run, results))
+            make_inputs(RunSteps.of(recipe, run, results))
             recipe = freeze(with_steps(recipe, run), run)
         if not _reached(run, steps := recipe.train.last_step):
             _train_to_the_end(RunSteps.of(recipe, run, results), ray)
@@ -89,10 +85,11 @@ def _train_to_the_end(run: RunSteps, ray: bool | None) -> None:
         ray = needs_ray(run.recipe)
     if not ray:
         share_heap()
-    loop, stop = _make_inputs(run), StopSignals(folder)
+    make_inputs(run)
+    job, stop = _job(run.recipe), StopSignals(folder)
     try:
         with _nodes(run.recipe, folder, ray) as nodes, stop.saving_on_interrupt():
-            reached = loop(nodes, stop)
+            reached = run_job(job, run.recipe, folder, _start(run), nodes, stop)
     except (KeyboardInterrupt, SystemExit):
         say(f"Interrupted. The same command goes on after step {max(folder.saved_steps(), default=0)}.")
         raise
@@ -101,7 +98,7 @@ def _train_to_the_end(run: RunSteps, ray: bool | None) -> None:
 
 
 def _reached(run: RunFolder, steps: int) -> bool:
-    """The newest checkpoint counts only after training has verified it, which `run.trained` records."""
+    """Say whether training got that far. The newest checkpoint counts only once `run.trained` vouches for it."""
     newest = max(run.saved_steps(), default=0)
     if (run.export(steps) / MANIFEST).exists() or (newest == steps and run.trained(steps).exists()):
         return True
@@ -113,77 +110,24 @@ def _reached(run: RunFolder, steps: int) -> bool:
     return newest > steps
 
 
-def _make_inputs(run: RunSteps) -> Loop:
-    recipe, models = run.recipe, run.models
-    for model in models.all:
-        make_model(model)
-    make_plan(recipe, models.base.hf, teacher=models.teacher.hf if models.teacher else None).require()
+def _job(recipe: AnyRecipe) -> Callable[..., Job[Any]]:
+    """Import the job of this kind of recipe alone, as RL's brings the engines and the graders with it."""
     if isinstance(recipe, Pretraining):
-        loop = _for_pretraining(recipe, run)
-    else:
-        if not run.prepared.exists():
-            prepare_training(recipe, run.folder, models.base.hf)
-        loop = _for_sft(recipe, run) if isinstance(recipe, Sft) else _for_rl(recipe, run)
-    for model in filter(None, (models.base, models.teacher)) if models.converted else ():
-        if not (model.converted / MANIFEST).exists():
-            convert(model.hf, model.converted)
-    return loop
+        return resolve_name("milepost.pretrain.run:PretrainingJob")
+    return resolve_name("milepost.sft.run:SftJob" if isinstance(recipe, Sft) else "milepost.rl.run:RlJob")
 
 
-def make_model(model: ModelFolder) -> None:
-    if (model.hf / MANIFEST).exists():
-        return
-    if not all(path.exists() for path in model.needs()):
-        raise UserError(
-            f"The model is another recipe's result, and {model.source} is not there. Use the Snakemake target, "
-            "which trains both, or give the folder of that recipe's runs with --results."
-        )
-    if model.sizes:
-        generate(model.sizes, model.hf, model.scratch)
-    elif model.checkpoint and not model.chained:
-        export_checked(model.checkpoint, model.hf, model.sha256, model.rope)
-    else:
-        download(model.source, model.hf, model.revision, model.sha256, model.rope)
-
-
-def _for_rl(recipe: Recipe, run: RunSteps) -> Loop:
-    from milepost.rl.run import Start, train
-
-    models, hf = run.models, run.models.base.hf
-    for name in recipe.eval if recipe.train.eval_every else ():
-        if not run.eval_problems(eval_key(recipe, name)).exists():
-            prepare_evaluation(recipe, name, run.folder, hf)
-    if not (models.engine / MANIFEST).exists():
-        quantize(hf, models.engine)
-    teacher = models.teacher.hf if models.teacher else None
-    start = Start(hf, models.engine, models.converted, _optimizer(run), teacher, models.teacher_converted)
-    return partial(train, recipe, run.folder, start)
-
-
-def _for_sft(recipe: Sft, run: RunSteps) -> Loop:
-    from milepost.sft.run import Start, train
-
-    return partial(
-        train, recipe, run.folder, Start(run.models.base.hf, run.models.converted, _optimizer(run))
+def _start(run: RunSteps) -> Start:
+    models = run.models
+    return Start(
+        hf=models.base.hf,
+        engine=models.engine,
+        converted=models.converted,
+        optimizer=models.base.checkpoint if run.recipe.keep_optimizer else None,
+        teacher=models.teacher.hf if models.teacher else None,
+        teacher_converted=models.teacher_converted,
+        tokenized=run.corpus.path if run.corpus else None,
     )
-
-
-def _optimizer(run: RunSteps) -> Path | None:
-    return run.models.base.checkpoint if run.recipe.keep_optimizer else None
-
-
-def _for_pretraining(recipe: Pretraining, run: RunSteps) -> Loop:
-    from milepost.corpus.tokenize import tokenize
-    from milepost.pretrain.run import Start, train
-
-    base, tokenized = run.models.base, run.corpus.path if run.corpus else None
-    if run.corpus and not (run.corpus.path / MANIFEST).exists():
-        run.corpus.freeze()
-        tokenize(run.corpus.corpus, run.corpus.path, run.corpus.expect)
-    if not run.folder.corpus.exists():
-        index_corpus(recipe, run.folder, base.hf, tokenized)
-    start = Start(base.hf, run.models.converted, tokenized, _optimizer(run))
-    return partial(train, recipe, run.folder, start)
 
 
 def needs_ray(recipe: AnyRecipe) -> bool:

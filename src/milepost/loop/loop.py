@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from milepost.cluster.workers import Nodes
@@ -13,6 +15,23 @@ from milepost.recipe import Training
 from milepost.store import RunFolder
 
 type Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The folders that a run starts from."""
+
+    hf: Path
+    engine: Path
+    """What the engines load: `hf`, or its FP8 copy."""
+    converted: Path | None
+    """None to load `hf` through Bridge."""
+    optimizer: Path | None = None
+    """The checkpoint whose Adam state the run begins with."""
+    teacher: Path | None = None
+    teacher_converted: Path | None = None
+    tokenized: Path | None = None
+    """The corpus of pretraining, or None for mock data."""
 
 
 class Job[Batch](ABC):
@@ -55,16 +74,17 @@ class Job[Batch](ABC):
 
 
 def run_job(
-    start: Callable[[ExitStack], Job[Any]],
+    kind: Callable[[Any, RunFolder, Start, Nodes, ExitStack], Job[Any]],
     recipe: Training,
     folder: RunFolder,
+    start: Start,
     nodes: Nodes,
     must_stop: Callable[[], bool],
 ) -> int:
     """Train until the last step, or until `must_stop`. Return the step reached, which is saved."""
     with ExitStack() as stack:
         journal = stack.enter_context(Journal(folder, recipe))
-        job = start(stack)
+        job = kind(recipe, folder, start, nodes, stack)
         journal.begin(job.step, job.history, nodes)
         stack.push(job.saves.keep_written)
         job.begin(journal)

@@ -37,7 +37,7 @@ class Batches:
         self.ahead: dict[tuple[str, int], list[Future[Example]]] = {}
 
     def get(self, split: str, number: int) -> list[Example]:
-        """`number` counts from 0. The next batch is read while this one is used."""
+        """Return a split's batch, counted from 0. The next batch is read while this one is used."""
         reading = self.ahead.pop((split, number), None) or self._read(split, number)
         if number + 1 < self.counts[split]:
             self.ahead[split, number + 1] = self._read(split, number + 1)

@@ -9,7 +9,7 @@ _ONLY_IN_TAGS = frozenset(b"_; ")
 
 
 def as_bases(mock: NDArray[np.int32]) -> NDArray[np.int32]:
-    """Mock data counts through the vocabulary, of which the loss would take next to nothing."""
+    """Turn mock data into bases. It counts through the vocabulary, of which the loss takes almost none."""
     return np.where(mock, _COUNTED[mock % (len(_COUNTED) - 1)], 0).astype(np.int32)
 
 
@@ -18,13 +18,13 @@ def upper_case(tokens: NDArray[np.int32]) -> NDArray[np.int32]:
 
 
 def loss_weights(targets: NDArray[np.int32], lowercase: float) -> NDArray[np.float32]:
-    """[tokens]: 1 for a base or a document's end, `lowercase` for a base of a repeat, and 0 for the rest."""
+    """Return [tokens]: 1 for a base or a document's end, `lowercase` for a base of a repeat, or else 0."""
     counted = np.isin(targets, _COUNTED) & ~_in_tags(targets)
     return (counted * np.where(_is_lower_case(targets), lowercase, 1)).astype(np.float32)
 
 
 def strays(tokens: NDArray[np.int32]) -> NDArray[np.int32]:
-    """The tokens that are no base, and that Evo 2's tags and marks do not account for either."""
+    """Return the tokens that are no base, and that Evo 2's tags and marks do not account for either."""
     return tokens[~(np.isin(tokens, _COUNTED) | np.isin(tokens, _MARKS) | _in_tags(tokens))]
 
 
@@ -33,7 +33,7 @@ def _is_lower_case(tokens: NDArray[np.int32]) -> NDArray[np.bool_]:
 
 
 def _in_tags(tokens: NDArray[np.int32]) -> NDArray[np.bool_]:
-    """A taxonomy tag, as in `|d__Bacteria;s__cat|`, has letters that look like bases."""
+    """Mark the taxonomy tags, as in `|d__Bacteria;s__cat|`, whose letters look like bases."""
     inside, at = np.zeros(len(tokens), dtype=bool), 0
     for document in tokens.clip(max=255).astype(np.uint8).tobytes().split(b"\0"):
         pieces = document.split(b"|")

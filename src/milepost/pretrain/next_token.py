@@ -1,13 +1,12 @@
 """What pretraining and SFT share: an update on each batch, and the loss on held-out ones."""
 
 import math
-from pathlib import Path
 from typing import Protocol
 
 from milepost.console import warn
 from milepost.errors import GuardError
 from milepost.loop.journal import Journal
-from milepost.loop.loop import Job
+from milepost.loop.loop import Job, Start
 from milepost.loop.monitor import Monitor
 from milepost.loop.saves import Saves
 from milepost.pretrain.loss import CrossEntropy
@@ -31,15 +30,9 @@ class NextTokenJob(Job[list[Example]]):
     def __init__(self, recipe: Pretraining | Sft, trainer: TrainerGroup, batches: Splits) -> None:
         self.recipe, self.trainer, self.batches = recipe, trainer, batches
 
-    def load(
-        self,
-        folder: RunFolder,
-        hf: Path,
-        converted: Path | None,
-        optimizer: Path | None,
-        template: str | None = None,
-    ) -> None:
-        """Build the model, and resume if there is a checkpoint. `optimizer` is the one whose Adam state is kept."""
+    def load(self, folder: RunFolder, start: Start, template: str | None = None) -> None:
+        """Build the model, and resume if there is a checkpoint."""
+        hf, converted = start.hf, start.converted
         reading = Unchanged(hf)
         for model in filter(None, (hf, converted)):
             require_as_made(model, own_template=bool(template))
@@ -47,8 +40,8 @@ class NextTokenJob(Job[list[Example]]):
         reading.check()
         self.saves = Saves(folder, self.trainer, self.recipe.train, hf, template)
         saved = self.saves.find_start(self.recipe.branch)
-        if saved is None and optimizer:
-            self.saves.inherit(optimizer)
+        if saved is None and start.optimizer:
+            self.saves.inherit(start.optimizer)
         self.step, self.history = (saved.step, saved.history()) if saved else (0, [])
         self.monitor = Monitor(self.trainer, self.recipe, folder, hf)
 
@@ -76,7 +69,7 @@ class NextTokenJob(Job[list[Example]]):
         return metrics | ({"loss_scale": update.loss_scale} if update.loss_scale else {})
 
     def measure(self, split: str) -> float:
-        """The loss over all of the split's batches."""
+        """Return the loss over all of the split's batches."""
         losses, weights = 0.0, 0.0
         for number in range(self.batches.counts[split]):
             loss = CrossEntropy.over(batch := self.batches.get(split, number))
@@ -93,7 +86,7 @@ class NextTokenJob(Job[list[Example]]):
 
 
 def check_finite(metrics: dict[str, float]) -> None:
-    """In fp16 a gradient that overflows only lowers the loss scale, until that is 1."""
+    """Stop at a loss or gradient that is not finite. In fp16 an overflow first lowers the loss scale to 1."""
     skipped = metrics.get("loss_scale", 1) > 1
     losses = [value for name, value in metrics.items() if name.endswith("loss")]
     if not (all(map(math.isfinite, losses)) and (skipped or math.isfinite(metrics["grad_norm"]))):

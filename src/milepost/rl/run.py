@@ -1,12 +1,8 @@
 """The RL job: sample episodes, learn from them, and sync the weights."""
 
 import shutil
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from milepost.cluster.graders import start_graders
@@ -14,10 +10,10 @@ from milepost.cluster.placement import Placement
 from milepost.cluster.workers import Nodes
 from milepost.console import say, warn
 from milepost.data import Chat, read_problems
-from milepost.errors import UserError
+from milepost.errors import Symptom, UserError
 from milepost.evaluation import sample_and_grade
 from milepost.loop.journal import Journal
-from milepost.loop.loop import Job, Metrics, run_job
+from milepost.loop.loop import Job, Metrics, Start
 from milepost.loop.monitor import Monitor
 from milepost.loop.saves import Saves
 from milepost.models import read_config
@@ -38,21 +34,6 @@ from milepost.trainer.group import TrainerGroup
 from milepost.weights.provenance import require_as_made
 
 _AHEAD = "next_rollout.npz"
-
-
-@dataclass(frozen=True)
-class Start:
-    """The folders that a run starts from."""
-
-    hf: Path
-    engine: Path
-    """`hf`, or its FP8 copy."""
-    converted: Path | None
-    """None to load `hf` through Bridge."""
-    optimizer: Path | None = None
-    """The checkpoint whose Adam state the run begins with."""
-    teacher: Path | None = None
-    teacher_converted: Path | None = None
 
 
 class RlJob(Job[Rollout]):
@@ -128,7 +109,7 @@ class RlJob(Job[Rollout]):
         return rollout
 
     def sample(self, step: int) -> Rollout:
-        """With `rollout.ahead`, the next step's sampling starts before this step's update."""
+        """Return a step's rollout. With `rollout.ahead`, the next step's starts before this one's update."""
         if self.stream:
             rollout = self.stream.take(step)
         else:
@@ -153,7 +134,7 @@ class RlJob(Job[Rollout]):
         guards.check(self.recipe, journal.history)
 
     def state(self) -> tuple[Metrics, dict[str, bytes]]:
-        """A rollout that was sampled ahead is saved too: the weights that sampled it are gone.
+        """Return the place in the data and any rollout sampled ahead, since the weights that sampled it are gone.
 
         Of a stream, only the problems are. A resumed run samples those again.
         """
@@ -182,7 +163,7 @@ class RlJob(Job[Rollout]):
     def end(self, journal: Journal) -> None:
         if self.recipe.learns_from_rewards and not any(row.get("signal") for row in journal.history):
             why = guards.explain_silence(self.recipe, journal.history)
-            warn(f"No step had a gradient from the reward. {why}")
+            warn(f"No step had a gradient from the reward. {why} {Symptom.flat_reward.advice}")
 
     def is_evaluated(self, step: int) -> bool:
         return bool(step and self.recipe.train.eval_every and step % self.recipe.train.eval_every == 0)
@@ -253,12 +234,6 @@ def _sampling_key(recipe: Recipe) -> str:
     return hash_json(
         [settings, inputs, recipe.algorithm.resample, *filter(None, [recipe.algorithm.retire_after])]
     )
-
-
-def train(
-    recipe: Recipe, folder: RunFolder, start: Start, nodes: Nodes, must_stop: Callable[[], bool] = bool
-) -> int:
-    return run_job(partial(RlJob, recipe, folder, start, nodes), recipe, folder, nodes, must_stop)
 
 
 Run = RlJob  # Its released name.

@@ -46,7 +46,10 @@ class ChatBatches:
         self.counts = {"train": recipe.train.steps} | ({"validation": held_out} if held_out else {})
 
     def get(self, split: str, number: int) -> list[Example]:
-        """`number` counts from 0. Each epoch has its own order, and the held-out chats have one for every seed."""
+        """Return a split's batch, counted from 0.
+
+        Each epoch has its own order, and the held-out chats have one for every seed.
+        """
         chats, first = self.chats[split], number * self.size
         last = first + self.size if split == "train" else min(first + self.size, chats)
         seed = self.seed if split == "train" else 0

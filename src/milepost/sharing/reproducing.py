@@ -7,9 +7,10 @@ from pathlib import Path
 from milepost.chain.exporting import export_step
 from milepost.chain.folders import Models
 from milepost.chain.freeze import freeze
+from milepost.chain.inputs import make_model
 from milepost.chain.pins import pin
 from milepost.chain.steps import RunSteps
-from milepost.chain.training import make_model, train
+from milepost.chain.training import train
 from milepost.console import say
 from milepost.evaluation.models import evaluate_model
 from milepost.evaluation.results import Evaluation
@@ -94,7 +95,7 @@ class Reproduction:
 
 
 def _give_problems(theirs: runs.RunResults, recipe: AnyRecipe, folder: RunFolder) -> None:
-    """The prepared problems stand for their sources, which a bundle does not have."""
+    """Copy the prepared problems into the new run, as a bundle does not have their sources."""
     if not isinstance(recipe, Posttraining):
         return
     pairs = [(theirs.folder.problems, folder.problems)]
@@ -110,7 +111,7 @@ def _give_problems(theirs: runs.RunResults, recipe: AnyRecipe, folder: RunFolder
 
 
 def _compare_metrics(theirs: runs.RunResults, last: int, folder: RunFolder) -> Finding:
-    """What is measured, and how, may change along a run. Only what was measured as the recipe now says counts."""
+    """Compare the metrics, leaving out any that was measured otherwise than the recipe now says."""
     old, new = theirs.metrics[:last], folder.read_metrics()[:last]
     live = {f"eval/{name}": theirs.evaluated(name, "live") for name in theirs.keys}
     for then, now in zip(old, new, strict=False):
