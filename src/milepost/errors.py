@@ -1,6 +1,7 @@
 """Faults that are reported as a message and an exit status, with no traceback."""
 
 import errno
+from enum import StrEnum
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _WRONG_PATH = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EROFS)
@@ -30,6 +31,21 @@ class Interrupted(MilepostError):
     exit_status = 75
 
 
+class Symptom(StrEnum):
+    """A section of docs/troubleshooting.md, by its anchor."""
+
+    flat_reward = "the-reward-stays-flat"
+    gap = "the-gap-grows"
+    cut_off = "responses-are-cut-off"
+    memory = "out-of-memory"
+    hang = "the-run-hangs"
+    slow = "a-step-is-slow"
+
+    @property
+    def advice(self) -> str:
+        return f"See docs/troubleshooting.md#{self} in Milepost's manual."
+
+
 def changed_since_named(what: object, fault: str = "has changed") -> str:
     return (
         f"{what} {fault} since the run was named. Put it back to go on with this run. "
@@ -38,7 +54,10 @@ def changed_since_named(what: object, fault: str = "has changed") -> str:
 
 
 def explained(error: BaseException) -> MilepostError | None:
-    """None for a fault of the program. One that may pass, such as a stale NFS handle, is not the user's."""
+    """Return the error as a message for the user, or None for a fault of the program.
+
+    One that may pass, such as a stale NFS handle, is not the user's mistake.
+    """
     if isinstance(error, MilepostError):
         return error
     if not isinstance(error, OSError) or error.strerror is None:

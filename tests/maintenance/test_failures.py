@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from milepost.errors import Symptom
 from milepost.maintenance.failures import explain, slurm_log
 
 KILLED = "slurmstepd-node3: error: Detected 1 oom-kill event(s) in StepId=7.0.\nExiting\n"
@@ -26,3 +27,11 @@ def test_slurms_log_is_read_when_the_step_gave_no_reason(tmp_path, monkeypatch):
 def test_a_full_disk_explains_an_empty_log(tmp_path):
     with patch("shutil.disk_usage", return_value=SimpleNamespace(free=0)):
         assert "is full" in explain(tmp_path / "logs" / "export.log")
+
+
+def test_running_out_of_memory_points_to_the_manual(tmp_path):
+    (own := tmp_path / "train.log").write_text("step 3/10\n")
+    (slurms := tmp_path / "7.log").write_text(KILLED)
+    assert Symptom.memory.advice in explain(own, slurms)
+    own.write_text("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n")
+    assert Symptom.memory.advice in explain(own)

@@ -19,7 +19,7 @@ from milepost.cluster.ray_settings import node_resource
 from milepost.cluster.workers import Node, Worker, results
 from milepost.console import warn
 from milepost.devices.kinds import ACCELERATORS, CUDA, accelerator, choose_device
-from milepost.errors import MilepostError, UserError
+from milepost.errors import MilepostError, Symptom, UserError
 
 PLACEMENT_SECONDS = 300
 
@@ -56,7 +56,7 @@ class _Shell:
         return os.getpid()
 
     def assigned(self, resource: str) -> list[str]:
-        """In ascending order, the only one in which Ascend's runtime takes them."""
+        """Return this actor's devices in ascending order, the only one that Ascend's runtime takes."""
         ids = ray.get_runtime_context().get_accelerator_ids()[resource]
         return sorted(ids, key=lambda name: (len(name), name))
 
@@ -86,7 +86,9 @@ class Actor:
             return cause
         if isinstance(error, ray.exceptions.ActorUnavailableError):
             self.silent = True
-            return MilepostError(f"{self.name} has stopped answering. Stacks are in {self.log.parent}.")
+            return MilepostError(
+                f"{self.name} has stopped answering. Stacks are in {self.log.parent}. {Symptom.hang.advice}"
+            )
         if isinstance(error, ray.exceptions.RayActorError):
             return MilepostError(
                 f"{self.name} died: its node failed, it ran out of memory, or it was killed. See {self.log}."
@@ -131,7 +133,7 @@ class RayNodes:
         return ray.put(value)
 
     def close(self) -> None:
-        """Ray gives up on a frozen actor sooner than the launcher does, so its stacks are dumped here too."""
+        """End the actors. Ray gives up on a frozen one sooner than the launcher does, so dump its stacks here."""
         silent = any(actor.silent for actor in self.actors)
         for index, node in enumerate(self.nodes):
             with suppress(MilepostError, TimeoutError, ray.exceptions.RayError):
@@ -157,7 +159,7 @@ class RayNodes:
 
 
 def _reserve(nodes: int, gpus: int, resource: str) -> Any:
-    """One machine may stand for several nodes. Given enough machines, each node gets its own."""
+    """Reserve a bundle for each node. With too few machines, one stands for several nodes."""
     machines = sum(node["Alive"] for node in ray.nodes())
     bundle = {"CPU": 0.01, resource: gpus} if gpus else {"CPU": 0.01}
     bundles = [bundle] * nodes

@@ -19,7 +19,7 @@ from milepost.cluster import ray_settings
 from milepost.cluster.host import Host, dump_stacks, usable_cores
 from milepost.cluster.session import ADDRESS, NODES, descendants, end, object_store_bytes
 from milepost.console import duration, say, warn
-from milepost.errors import Interrupted, MilepostError, UserError
+from milepost.errors import Interrupted, MilepostError, Symptom, UserError
 from milepost.launch import ray_daemon
 from milepost.launch.activity import signs_of_life
 from milepost.launch.rendezvous import Rendezvous
@@ -71,7 +71,7 @@ class Launcher:
             self._pause()
 
     def _start_ray(self, address: str, home: Path) -> str:
-        """Every port is a free one, so that two jobs can share a node."""
+        """Start Ray on free ports, so that two jobs can share a node, and return the head's address."""
         if self.rank == 0:
             head = f"{address}:{addresses.free_ports(address, 1)}"
             flags = ["--head", f"--port={head.rpartition(':')[2]}", "--include-dashboard=false"]
@@ -133,7 +133,8 @@ class Launcher:
                     changed = now
                 elif now - changed > 60 * self.site.stall_minutes:
                     warn(
-                        f"No progress for {duration(now - changed)}. Stacks go to {self.spec.watch / 'logs'}."
+                        f"No progress for {duration(now - changed)}. Stacks go to {self.spec.watch / 'logs'}. "
+                        f"{Symptom.hang.advice}"
                     )
                     self.rendezvous.post("dump")
                     for _ in range(20):
@@ -173,7 +174,7 @@ class Launcher:
         return descendants(set(psutil.Process().children()))
 
     def _children_ignoring_the_warning(self) -> ExitStack:
-        """A child inherits an ignored signal. Afterwards this process takes note of it."""
+        """Have the children that start inside it ignore USR1. Afterwards this process notes that signal."""
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         stack = ExitStack()
         stack.callback(signal.signal, signal.SIGUSR1, self._note_warning)

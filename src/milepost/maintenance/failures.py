@@ -5,17 +5,23 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from milepost.errors import Symptom
+
+_OUT_OF_MEMORY = re.compile(r"OutOfMemory|MemoryError|out of memory|oom.kill|allocate memory")
 _TAIL_BYTES = 1 << 16
 _LONGEST = 2000
 _FULL_BYTES = 1 << 20
 
 
 def explain(log: Path, slurms: Path | None = None) -> str:
-    """`slurms` is the job's log from Slurm, which alone tells of a kill, or of a command that never started."""
+    """Say why a step failed, and where its log is.
+
+    `slurms` is the job's log from Slurm, which alone tells of a kill, or of a command that never started.
+    """
     if cause := read_cause(log):
-        return f"{cause}\nIts log is {log}"
+        return f"{_with_advice(cause)}\nIts log is {log}"
     if slurms and (kills := re.findall(r"^slurmstepd\S*: error: (.*)", _tail(slurms), re.MULTILINE)):
-        return f"Slurm says: {kills[-1]}\nIts logs are {log} and {slurms}"
+        return f"Slurm says: {_with_advice(kills[-1])}\nIts logs are {log} and {slurms}"
     if shutil.disk_usage(next(filter(Path.is_dir, log.parents))).free < _FULL_BYTES:
         return f"The disk of {log.parent} is full, so not even its log was written. `milepost clean` shows what can go."
     logs = f"logs are {log} and {slurms}" if slurms else f"log is {log}"
@@ -24,13 +30,13 @@ def explain(log: Path, slurms: Path | None = None) -> str:
 
 
 def slurm_log(rule: str, wildcards: Iterable[str]) -> Path | None:
-    """The newest one, where Snakemake's executor has Slurm write it."""
+    """Return a job's newest log, from where Snakemake's executor has Slurm write it."""
     folder = Path(".snakemake/slurm_logs") / f"rule_{rule}" / "_".join(wildcards)
     return max(folder.glob("*.log"), key=lambda log: log.stat().st_mtime, default=None)
 
 
 def read_cause(log: Path) -> str | None:
-    """Milepost's last message, or the last line of a traceback. None if the log has neither."""
+    """Return Milepost's last message, or the last line of a traceback. None if the log has neither."""
     text = _tail(log)
     causes = re.findall(r"^Error: (.*(?:\n- .*)*)|^([\w.]*(?:Error|Exception)\b[:(].*)", text, re.MULTILINE)
     return "".join(causes[-1])[:_LONGEST] if causes else None
@@ -39,6 +45,10 @@ def read_cause(log: Path) -> str | None:
 def last_words(log: Path) -> str:
     lines = _tail(log).strip().splitlines()[-3:]
     return "\n".join(["Its last lines are:", *lines])[:_LONGEST] if lines else "It printed nothing."
+
+
+def _with_advice(cause: str) -> str:
+    return f"{cause}\n{Symptom.memory.advice}" if _OUT_OF_MEMORY.search(cause) else cause
 
 
 def _tail(log: Path) -> str:

@@ -51,7 +51,7 @@ def varying(runs: list[RunResults], settings: Settings | None = None) -> list[st
 
 
 def is_called(run: RunResults, name: str) -> bool:
-    """Whether `name` is the run's folder, its cell, or settings that it has, with or without its recipe's name."""
+    """Say whether `name` is the run's folder, its cell, or settings that it has, perhaps after its recipe."""
     table, (recipe, _, cell) = _settings(run), run.name.partition(".")
     pairs = [word.partition("=") for word in name.split() if word != recipe]
     has_all = all(value in (str(table.get(key, "default")), _value(run, key)) for key, _, value in pairs)
@@ -94,7 +94,7 @@ def _group(given: list[tuple[str, RunResults]]) -> Arms:
 
 
 def _name(run: RunResults, runs: list[RunResults], settings: Settings) -> str:
-    """The values in which the runs of its recipe differ, after the recipe's name if that is needed."""
+    """Name an arm by the values in which its recipe's runs differ, after the recipe if that is needed."""
     recipe = run.name.partition(".")[0]
     kin = [other for other in runs if other.name.partition(".")[0] == recipe]
     keys, words = varying(kin, settings), []
@@ -119,7 +119,7 @@ def _value(run: RunResults, key: str) -> str:
 
 
 def _settings(run: RunResults) -> dict[str, Any]:
-    """What determines a run's result, but for its seed."""
+    """Return what determines a run's result, but for its seed."""
     record = run.record or Manifest.read(run.folder.record)
     hashes = {key: digest[:12] for key, digest in record.inputs.items()}
     # A section that is switched on with all its defaults is recorded as empty.
@@ -130,7 +130,7 @@ def _settings(run: RunResults) -> dict[str, Any]:
 
 
 def _whole_recipe(run: RunResults) -> dict[str, Any]:
-    """With hashes in place of paths."""
+    """Return all of a run's settings but its seed, with hashes in place of paths."""
     sets = {f"eval.{name}.source": r.after.manifest.outputs[PROBLEMS][:12] for name, r in run.results.items()}
     sets |= {key: pin.sha256[:12] for key, pin in run.recipe.pins.items() if key not in sets}
     return _without_seed(run.recipe.model_dump(mode="json", exclude={"pins"})) | sets | _settings(run)
@@ -141,6 +141,6 @@ def _without_seed(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _repeated(runs: list[RunResults]) -> RunResults | None:
-    """A run that has the seed and the result-determining settings of an earlier one."""
+    """Return a run that has the seed and the result-determining settings of an earlier one."""
     identities = [(run.recipe.seed, _settings(run)) for run in runs]
     return next((run for n, run in enumerate(runs) if identities[n] in identities[:n]), None)

@@ -82,29 +82,27 @@ def charts(run: RunResults) -> Iterator[Chart]:
     metrics = run.metrics
     if not isinstance(run.recipe, Recipe) and metrics:
         yield _chart("Loss, nats a token", partial(_losses, run))
-        yield _chart("Learning rate", partial(_curve, _series(metrics, "lr"), False))
+        yield _chart("Learning rate", partial(_curve, run.series("lr"), False))
     for name in run.keys:
-        if run.evaluated(name) or _series(metrics, f"eval/{name}"):
-            yield _chart(f"Score on {name}", partial(_score, run, name, metrics))
+        if run.evaluated(name) or run.series(f"eval/{name}"):
+            yield _chart(f"Score on {name}", partial(_score, run, name))
     for key, title in CURVES.items():
-        if series := _series(metrics, key):
+        if series := run.series(key):
             yield _chart(title, partial(_curve, series, key in ("cut_share", "equal_groups")))
     keys = sorted({key for row in metrics for key in row})
     for pattern, title in GROUPS.items():
-        if lines := {
-            found[1]: _series(metrics, key) for key in keys if (found := re.fullmatch(pattern, key))
-        }:
+        if lines := {found[1]: run.series(key) for key in keys if (found := re.fullmatch(pattern, key))}:
             yield _chart(title, partial(_lines, lines))
     if any(key.startswith("seconds") for row in metrics for key in row):
         yield _chart("Seconds by phase", partial(_phases, metrics))
 
 
 def overlays(runs: dict[str, RunResults]) -> Iterator[Chart]:
-    """The curves of several runs, by their labels."""
+    """Yield the curves of several runs, by their labels."""
     for key, title in (
         {"loss": "Loss", "validation_loss": "Validation loss"} | CURVES | {"seconds": "Seconds a step"}
     ).items():
-        if lines := {label: series for label, run in runs.items() if (series := _series(run.metrics, key))}:
+        if lines := {label: series for label, run in runs.items() if (series := run.series(key))}:
             yield _chart(title, partial(_lines, lines))
 
 
@@ -118,20 +116,16 @@ def _lines(lines: dict[str, dict[int, float]], axes: Axes) -> None:
 
 def _losses(run: RunResults, axes: Axes) -> None:
     lines = {
-        "training": _series(run.metrics, "loss"),
+        "training": run.series("loss"),
         "validation": run.losses("validation"),
         "test": run.losses("test"),
     }
     _lines({label: series for label, series in lines.items() if series}, axes)
 
 
-def _series(metrics: Metrics, key: str) -> dict[int, float]:
-    return {row["step"]: row[key] for row in metrics if row.get(key) is not None}
-
-
-def _score(run: RunResults, name: str, metrics: Metrics, axes: Axes) -> None:
+def _score(run: RunResults, name: str, axes: Axes) -> None:
     other = run.scored_otherwise(name)
-    if live := {step: score for step, score in _series(metrics, f"eval/{name}").items() if step not in other}:
+    if live := {step: score for step, score in run.series(f"eval/{name}").items() if step not in other}:
         axes.plot(list(live), list(live.values()), ".-", color="C1", label="during training")
     if curve := run.curve(name):
         scores = curve.values()

@@ -12,7 +12,8 @@ from milepost.evaluation.results import RESPONSES, Evaluation
 from milepost.report.arms import Arms as Arms
 from milepost.report.arms import Settings as Settings
 from milepost.report.arms import gather, is_called, varying
-from milepost.report.runs import RunResults, protocol_differences
+from milepost.report.results import protocol_differences
+from milepost.report.runs import RunResults
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Row:
 
 
 def compare(arguments: Sequence[str], baseline: str | None) -> list[Row]:
-    """An argument is a run's folder or ARM=FOLDER. The baseline is an arm or a folder; else the first."""
+    """Compare runs, each given as its folder or as ARM=FOLDER. The baseline is by default the first."""
     return compare_arms(read_arms(arguments), baseline)
 
 
@@ -55,7 +56,7 @@ def read_arms(arguments: Sequence[str]) -> Arms:
 
 
 def _baseline(arms: Arms, baseline: str | None) -> str:
-    """An arm also goes by one of its runs, and by its recipe's name with settings, as in `mine train.lr=default`."""
+    """Find the baseline's arm: by its name, by one of its runs, or as in `mine train.lr=default`."""
     if baseline is None or baseline in arms:
         return baseline or next(iter(arms))
     found = [arm for arm, runs in arms.items() if any(is_called(run, baseline) for run in runs)]
@@ -117,7 +118,7 @@ def _responses(evaluations: list[Evaluation]) -> set[str]:
 
 
 def _by_statement(evaluation: Evaluation) -> dict[str, float]:
-    """Arms may word the instruction differently, and their problems still pair up."""
+    """Return the scores by their problems' words, so that arms with other instructions pair up."""
     instruction = (evaluation.manifest.settings["instruction"] or "").strip()
     table = {
         " ".join(statement(problem.text.removesuffix(instruction)).split()): evaluation.shares[problem.id]

@@ -81,21 +81,18 @@ def curves(arms: Arms) -> list[Curve]:
 
 
 def _band(seeds: list[dict[int, float]]) -> Band:
-    """Only the steps that every seed has count. Otherwise the mean would jump where a seed ends."""
+    """Return the values at the steps that every seed has, so that the mean does not jump where one ends."""
     steps = sorted(set.intersection(*map(set, seeds))) if seeds else []
     return {step: [each[step] for each in seeds] for step in steps}
 
 
 def _metric(run: RunResults, key: str) -> dict[int, float]:
-    if key == "validation_loss":
-        series = run.losses("validation")
-    else:
-        series = {row["step"]: row[key] for row in run.metrics if row.get(key) is not None}
+    series = run.losses("validation") if key == "validation_loss" else run.series(key)
     return {step: value for step, value in series.items() if step <= run.recipe.train.last_step}
 
 
 def _scores(run: RunResults, name: str) -> dict[int, float]:
-    """The saved models' scores and, between them, the running engines', unless those have FP8 weights."""
+    """Return the saved models' scores and, between them, the running engines', unless those have FP8 weights."""
     quantized = isinstance(run.recipe, Recipe) and run.recipe.rollout.fp8
     live, other = {} if quantized else _metric(run, f"eval/{name}"), run.scored_otherwise(name)
     saved = {

@@ -94,7 +94,7 @@ def compile_document(source: Path) -> Path | None:
 
 
 def _character(character: str) -> str:
-    """pdflatex stops at a character that its fonts lack, so such a one is written as its number."""
+    """Escape a character. One that pdflatex's fonts lack would stop it, and is written as its number."""
     if character in _ESCAPES or character.isspace():
         return _ESCAPES.get(character, " ")
     is_accented = "À" <= character <= "ÿ" and unicodedata.decomposition(character)

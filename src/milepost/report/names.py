@@ -39,7 +39,7 @@ def find_run(name: str, results: Path = RESULTS) -> Path:
 
 
 def _cells(name: str, runs: Path) -> list[Path]:
-    """The recipe gives the cells and their order. Without it, the folders' names do."""
+    """Return the folders of a sweep's cells: in the recipe's order or, if that has gone, by their names."""
     with suppress(UserError):
         return [runs / f"{name}.{cell}" for cell in cells(load_recipe(name).sweep)]
     folders = sorted(runs.glob("*"))
@@ -47,7 +47,7 @@ def _cells(name: str, runs: Path) -> list[Path]:
 
 
 def _runs_in(home: Path) -> list[Path]:
-    """Oldest first, so that the first run is the baseline."""
+    """Return a recipe's runs, oldest first, so that the first is the baseline."""
     found = [each for each in home.glob("*") if _is_run(each) and not each.name.startswith("latest")]
     records = {each: RunFolder(each).record for each in found}
     return sorted(found, key=lambda each: (records[each].exists() and records[each].stat().st_mtime_ns, each))

@@ -11,7 +11,8 @@ from milepost.data.findings import KINDS, place
 from milepost.recipe import dump_recipe
 from milepost.report import wording
 from milepost.report.charts import charts
-from milepost.report.runs import Result, RunResults
+from milepost.report.results import Result
+from milepost.report.runs import RunResults
 from milepost.report.timing import Timing
 
 RESPONSE_CHARACTERS = 4_000_000
@@ -60,7 +61,7 @@ def run_page(run: RunResults) -> str:
 
 
 def _grid(result: Result) -> list[Cell]:
-    """The problems, from the largest gain to the largest loss."""
+    """Return the problems, from the largest gain to the largest loss."""
     cells = [
         Cell(number, problem, result.before.shares[problem.id], result.after.shares[problem.id])
         for number, problem in enumerate(result.before.problems[:SHOWN_PROBLEMS], 1)
@@ -69,6 +70,6 @@ def _grid(result: Result) -> list[Cell]:
 
 
 def _allowance(result: Result) -> int:
-    """Characters a response."""
+    """Return how many characters of each response the page has room for."""
     samples = min(SHOWN_SAMPLES, result.before.manifest.settings["samples"])
     return RESPONSE_CHARACTERS // (2 * samples * min(SHOWN_PROBLEMS, len(result.before.problems)))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, count, pairwise, takewhile
 from pathlib import Path
@@ -12,85 +12,18 @@ from milepost.console import warn
 from milepost.data.overlap import find_overlap
 from milepost.data.problems import ProblemFile
 from milepost.errors import UserError
-from milepost.evaluation.gains import Part, split_gain
-from milepost.evaluation.intervals import Score, paired_gain
-from milepost.evaluation.results import ORIGIN, Evaluation
+from milepost.evaluation.intervals import Score
+from milepost.evaluation.results import Evaluation
 from milepost.recipe import AnyRecipe, Posttraining, Recipe, eval_key
 from milepost.recipe.frozen import read_frozen
 from milepost.recipe.problems import Published
 from milepost.recipe.references import model_reference, pinned_hash, references, with_pins, with_settings
+from milepost.report.results import Result, Selection, protocol_differences
 from milepost.report.stages import earlier_stages
 from milepost.store import MANIFEST, Manifest, RunFolder, manifest_path
 
 BUNDLE = "bundle.json"
 _INHERITED = ("model.source", "branch")
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The choice of a snapshot by its score on one set."""
-
-    set: str
-    scores: dict[int, Score]
-    """Of every candidate, by its step."""
-
-    @property
-    def step(self) -> int:
-        """The best, and of several the latest."""
-        return max(self.scores, key=lambda step: (self.scores[step].value, step))
-
-
-@dataclass(frozen=True)
-class Result:
-    """One evaluation set, before and after training."""
-
-    name: str
-    before: Evaluation
-    after: Evaluation
-    twins: dict[str, str]
-    """The problems that also occur in training, that of earlier stages included."""
-    findings: dict[str, dict[str, Any]]
-    """What preparing the set found."""
-    stages: tuple["Result", ...] = ()
-    """The same for each stage of a run that has earlier ones, under its recipe's name. The run itself is the last."""
-    published: Published | None = None
-    selection: Selection | None = None
-    """If there is one, `after` is of the snapshot that it chose."""
-    selected_with: int = 0
-    """How many of these problems the choice was made on."""
-    last: Evaluation | None = None
-    """Of the last step."""
-
-    @cached_property
-    def parts(self) -> dict[str, Part]:
-        """What the gain is made of. A mean reward has no such parts."""
-        return split_gain(self.before, self.after) if self.is_accuracy else {}
-
-    @cached_property
-    def gain(self) -> Score:
-        return self._gain(list(self.before.shares))
-
-    @cached_property
-    def whole(self) -> "Result":
-        """From the start of the first stage."""
-        return replace(self, before=self.stages[0].before, stages=()) if self.stages else self
-
-    @cached_property
-    def unseen_gain(self) -> Score | None:
-        """The gain on the problems that were not trained on, if some were and some were not."""
-        unseen = [problem for problem in self.before.shares if problem not in self.twins]
-        return self._gain(unseen) if self.twins and unseen else None
-
-    def _gain(self, problems: list[str]) -> Score:
-        return paired_gain(
-            [self.before.shares[p] for p in problems],
-            [self.after.shares[p] for p in problems],
-            self.is_accuracy,
-        )
-
-    @property
-    def is_accuracy(self) -> bool:
-        return self.before.is_accuracy and self.after.is_accuracy
 
 
 @dataclass(frozen=True)
@@ -129,12 +62,16 @@ class RunResults:
     def metrics(self) -> list[dict[str, Any]]:
         return self.folder.read_metrics()
 
+    def series(self, metric: str) -> dict[int, float]:
+        """Return a metric's value at each step that has one."""
+        return {row["step"]: row[metric] for row in self.metrics if row.get(metric) is not None}
+
     @cached_property
     def corpus(self) -> Manifest | None:
         return Manifest.read(self.folder.corpus) if self.folder.corpus.exists() else None
 
     def losses(self, split: str) -> dict[int, float]:
-        """Of pretraining or SFT, by step. Step 0 is before it.
+        """Return the losses of pretraining or SFT, by step. Step 0 is before it.
 
         A resumed run may validate on more or fewer batches. Only the losses over its last ones are comparable.
         """
@@ -242,14 +179,14 @@ class RunResults:
         return bool(model_reference(self.recipe).result_of)
 
     def _published(self, name: str, *, has_start: bool) -> Published | None:
-        """`before` is of the first stage's starting model, so it needs our score of that."""
+        """Return the published figures. `before` is kept only if we scored the first stage's start."""
         assert isinstance(self.recipe, Posttraining)
         if (published := self.recipe.eval[name].published) is None or has_start:
             return published
         return None if published.value is None else published.model_copy(update={"before": None})
 
     def _selected_with(self, name: str, evaluation: Evaluation) -> int:
-        """Another set may hold the same problems, under another name or protocol."""
+        """Count the problems that the snapshot was chosen on. Another set may hold the same ones."""
         if not self.selection or name == self.selection.set:
             return len(evaluation.problems) * bool(self.selection)
         validation = Evaluation.read(self.evaluated(self.selection.set)[self.step])
@@ -275,7 +212,7 @@ class RunResults:
         return tuple(stages) if len(names) > 1 else ()
 
     def evaluated(self, name: str, kind: str = "step") -> dict[int, Path]:
-        """The finished evaluations of a set: of exported models (`step`), or during training (`live`)."""
+        """Return the finished evaluations of a set: of exported models (`step`), or during training (`live`)."""
         manifests = self.folder.eval_problems(self.keys[name]).parent.glob(f"{kind}*/{MANIFEST}")
         steps = {path.parent.name.removeprefix(kind): path.parent for path in manifests}
         return dict(sorted((int(step), folder) for step, folder in steps.items() if step.isdecimal()))
@@ -287,7 +224,7 @@ class RunResults:
         return set(map(int, filter(str.isdecimal, steps))) - self.evaluated(name, "live").keys()
 
     def curve(self, name: str) -> dict[int, Score]:
-        """The score of each exported model that was evaluated as the first was."""
+        """Return the score of each exported model that was evaluated as the first was."""
         evaluations = {step: Evaluation.read(folder) for step, folder in self.evaluated(name).items()}
         first, scores = next(iter(evaluations.values()), None), {}
         for step, evaluation in evaluations.items():
@@ -318,19 +255,6 @@ class RunResults:
             except (ValueError, TypeError):
                 warn(f"{file}, line {number} is damaged, so that start of training is lost to the report.")
         return attempts
-
-
-def protocol_differences(one: Evaluation, other: Evaluation) -> list[str]:
-    """What makes two scores incomparable. Where the problems came from and the seed do not."""
-
-    def protocol(evaluation: Evaluation) -> dict[str, Any]:
-        manifest = evaluation.manifest
-        settings = {key: value for key, value in manifest.settings.items() if key not in (*ORIGIN, "seed")}
-        problems = {(problem.id, problem.label) for problem in evaluation.problems}
-        return settings | {"reward": manifest.inputs["reward"], "problems": problems}
-
-    ours, theirs = protocol(one), protocol(other)
-    return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 
 def _key(folder: RunFolder, recipe: Posttraining, name: str) -> str:

@@ -56,7 +56,7 @@ def describe(sample: Sample, characters: int | None) -> str:
 
 
 def _files(run: RunFolder) -> dict[int, Path]:
-    """A resumed run takes its last steps again, so files beyond the step that it has reached do not count."""
+    """Return the files by step, but for those of steps that a resumed run has yet to take again."""
     rows, progress = run.read_metrics(), run.read_progress()
     sampled = progress.get("step", 0) - (progress.get("phase") == "sample")
     reached = max(rows[-1]["step"] if rows else 0, sampled)

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from milepost.console import printable, warn
+from milepost.errors import Symptom
 from milepost.recipe import Posttraining, Recipe
 from milepost.report import wording
 from milepost.report.page import run_page
-from milepost.report.runs import Result, RunResults
+from milepost.report.results import Result
+from milepost.report.runs import RunResults
 from milepost.store import Manifest, hash_file, link, write_atomically, write_json
 
 
@@ -43,6 +45,7 @@ def write_report(path: Path) -> list[str]:
             lines.append(f"  {wording.score_line(when, evaluation.score, result.is_accuracy)}, {cut} cut off")
         lines += [f"  {line}" for line in (*wording.remarks(result), *wording.stage_lines(result))]
         lines += [f"  {line}" for line in (wording.protocol(result.after), *wording.cautions(result))]
+        lines += [f"  {Symptom.cut_off.advice}"] * (result.after.summary["cut_share"] >= wording.MOSTLY_CUT)
     if not isinstance(run.recipe, Recipe):
         lines.append(wording.loss_headline(run.losses("validation"), run.losses("test")))
     elif not run.keys:

@@ -23,7 +23,7 @@ _COLUMNS = ("set", "arm", "seeds", "before", "after", "sd", "cut_share", "differ
 def write_comparison(
     rows: list[Row], folder: Path, arms: Arms | None = None, left_out: Sequence[LeftOut] = ()
 ) -> list[str]:
-    """Returns the lines to print. With `arms`, their training is compared too."""
+    """Write the comparison's files, and return the lines to print. With `arms`, their training is compared too."""
     runs, drawn = training.labelled(arms or {}), curves(arms or {})
     figures, published = training.table(runs), _published(arms or {})
     images = {f"curves/{each.name}.{kind}": each.figure(kind) for each in drawn for kind in ("pdf", "svg")}
@@ -72,7 +72,7 @@ def _as_csv(rows: Iterable[Sequence[object]]) -> str:
 
 
 def _inert(name: str) -> str:
-    """A spreadsheet would run a name that starts like a formula."""
+    """Quote a name that starts like a formula, which a spreadsheet would run."""
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
@@ -89,7 +89,7 @@ def _cells(row: Row) -> tuple[str, ...]:
 
 
 def _csv(rows: list[Row]) -> str:
-    """Scores are fractions, unrounded."""
+    """Return the rows as CSV, with scores as unrounded fractions."""
     lines: list[Sequence[object]] = [(*_COLUMNS, "baseline", "flags")]
     for row in rows:
         difference = astuple(row.difference) if row.difference else ("", "", "")

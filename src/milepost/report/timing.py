@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from milepost.cluster.placement import Placement
+from milepost.errors import Symptom
 from milepost.recipe import Pretraining, Recipe
 from milepost.report.runs import RunResults
 
@@ -59,13 +60,15 @@ class Timing:
             busy["engines"] = sampling + phases["send"] * (not recipe.rollout.streams) + phases["eval"]
         [(slowest, seconds)] = phases.most_common(1)
         what = _PHASES.get(slowest, "Validating")
-        advice = f"{what} took {seconds / total:.0%} of the time. {_remedy(run, slowest)}."
+        advice = (
+            f"{what} took {seconds / total:.0%} of the time. {_remedy(run, slowest)}. {Symptom.slow.advice}"
+        )
         hours = sum(row.get("seconds", 0) * _devices(run, row["step"]) for row in rows) / 3600
         return cls(hours, {side: max(0.0, 1 - seconds / total) for side, seconds in busy.items()}, advice)
 
 
 def _devices(run: RunResults, step: int) -> int:
-    """A run may have been resumed on another layout."""
+    """Return how many devices took a step. A run may have been resumed on another layout."""
     placement = Placement.of_training(run.recipe)
     took_it: dict[str, Any] = next(
         (each for each in reversed(run.attempts) if each.get("from_step", 0) < step), {}

@@ -20,7 +20,7 @@ HEADINGS = {
 
 
 def labelled(arms: Arms) -> dict[str, RunResults]:
-    """An arm that the user named may hold several runs of one seed, which their folders then tell apart."""
+    """Label each run. An arm that the user named may hold runs of one seed, which their folders tell apart."""
     found = {}
     for arm, runs in arms.items():
         seeds = Counter(run.recipe.seed for run in runs)
@@ -31,7 +31,10 @@ def labelled(arms: Arms) -> dict[str, RunResults]:
 
 
 def summarize(run: RunResults) -> dict[str, float]:
-    """The first gradient norm is that of equal weights. Layouts agree on it if they also get the same samples."""
+    """Return a run's main figures.
+
+    The first gradient norm is that of equal weights. Layouts agree on it if they also get the same samples.
+    """
     summaries: dict[str, Callable[[list[float]], float]] = {
         "reward": fmean,
         "loss": lambda values: values[-1],
@@ -49,7 +52,7 @@ def summarize(run: RunResults) -> dict[str, float]:
 
 
 def table(runs: dict[str, RunResults]) -> list[list[str]]:
-    """With its headings first, and only the columns that some run has."""
+    """Return the headings and a row for each run, with only the columns that some run has."""
     rows = {label: summarize(run) for label, run in runs.items()}
     keys = [key for key in HEADINGS if any(key in row for row in rows.values())]
     cells = [

@@ -11,10 +11,12 @@ from milepost.grading import explain_zero
 from milepost.recipe.problems import Published
 from milepost.recipe.rewards import REWARDS
 from milepost.recipe.rollout import Rollout
-from milepost.report.runs import Result, RunResults
+from milepost.report.results import Result
+from milepost.report.runs import RunResults
 
 NEAR_ZERO = 0.05
 MUCH_CUT = 0.1
+MOSTLY_CUT = 0.5
 DEPENDS_ON_TIMING = (
     "With rollout.ahead above 1, which weights sample a token depends on timing. "
     "Training it again gives other samples and weights, as another seed would."
@@ -184,7 +186,7 @@ def shorten(text: str, length: int) -> str:
 
 
 def cautions(result: Result) -> list[str]:
-    """What a reader should know before quoting the headline."""
+    """Return what a reader should know before quoting the headline."""
     notes = []
     if result.selected_with:
         count = len(result.after.problems)
@@ -293,7 +295,7 @@ def describe_evaluation(evaluation: Evaluation) -> list[str]:
 
 
 def loss_headline(validation: dict[int, float], test: dict[int, float]) -> str:
-    """From the losses by step."""
+    """Say how the loss changed, from the losses by step."""
     if len(validation) < 2:
         return "There are no two validations on the same batches, so there are only curves."
     (_, before), *_, (step, after) = validation.items()

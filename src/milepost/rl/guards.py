@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import takewhile
 from typing import Any
 
-from milepost.errors import GuardError
+from milepost.errors import GuardError, Symptom
 from milepost.grading import explain_zero
 from milepost.recipe import Recipe
 from milepost.recipe.rewards import task_of
@@ -13,7 +13,7 @@ from milepost.recipe.schema import Guards
 
 
 def check(recipe: Recipe, history: list[dict[str, Any]]) -> None:
-    """`history` has the metrics of every step so far."""
+    """Stop the run if the metrics of its steps so far show that it cannot be trusted."""
     last, guards = history[-1], recipe.guards
     if not all(math.isfinite(last[name]) for name in ("loss", "grad_norm")):
         raise GuardError(
@@ -30,13 +30,13 @@ def check(recipe: Recipe, history: list[dict[str, Any]]) -> None:
     if guards.steps_without_signal is not None and len(silent) >= guards.steps_without_signal:
         raise GuardError(
             f"No sample has had an advantage{' from its reward' * bool(recipe.teacher)} for {len(silent)} steps "
-            "(guards.steps_without_signal). " + explain_silence(recipe, silent)
+            f"(guards.steps_without_signal). {explain_silence(recipe, silent)} {Symptom.flat_reward.advice}"
         )
     masked = list(takewhile(lambda row: row.get("masked_share") == 1, reversed(history)))
     if guards.steps_without_signal is not None and len(masked) >= guards.steps_without_signal:
         raise GuardError(
             f"algorithm.mis has masked every token for {len(masked)} steps (guards.steps_without_signal). Widen "
-            "its band, or set algorithm.mis.level to token."
+            f"its band, or set algorithm.mis.level to token. {Symptom.gap.advice}"
         )
 
 
@@ -66,8 +66,9 @@ def likely_causes(recipe: Recipe, *, trained: bool = False, far_only: bool = Fal
         "in a mixture, other experts than the engine's, which rollout.routing_replay mends": not rollout.routing_replay,
         f"another key of config.json that {rollout.engine} and Megatron take differently": True,
     }
-    listed = [cause for cause, applies in causes.items() if applies]
-    return f"Likely causes, in order: {'; '.join(f'({n}) {cause}' for n, cause in enumerate(listed, 1))}."
+    likely = [cause for cause, applies in causes.items() if applies]
+    listed = "; ".join(f"({n}) {cause}" for n, cause in enumerate(likely, 1))
+    return f"Likely causes, in order: {listed}. {Symptom.gap.advice}"
 
 
 def _quantized(recipe: Recipe) -> bool:
