@@ -112,7 +112,7 @@ class Stopwatch:
 
 @cache
 def _loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One for the life of a process, as a user's tool may keep a client or a lock that is bound to it."""
+    """Return the process's one loop. A user's tool may keep a client or a lock that is bound to it."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="episodes", daemon=True).start()
     return loop

@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """A length of time as a person would say it: `42s`, `3m 07s`, `51h 20m`."""
+    """Write a length of time as a person would say it: `42s`, `3m 07s`, `51h 20m`."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:

@@ -71,7 +71,7 @@ class CorpusFolder:
         write_atomically(self.path / _SETTINGS, self.corpus.model_dump_json())
 
     def command(self) -> list[str]:
-        """The arguments of `milepost` that make it."""
+        """Return the arguments of `milepost` that make it."""
         corpus = self.corpus
         options = [f"--column={corpus.column}", f"--split={','.join(map(repr, corpus.split))}"]
         options += [f"--tokenizer={corpus.tokenizer}"] if corpus.tokenizer else []
@@ -113,7 +113,7 @@ def _check_bases(sequences: "Sequences") -> None:
 
 
 def _check_tokenizer(recipe: Pretraining, hf: Path) -> int | None:
-    """Returns the size of the recipe's tokenizer, if it names one."""
+    """Check the recipe's tokenizer against the model, and return its size. None if it names none."""
     from milepost.corpus.tokenizers import has_tokenizer, load_tokenizer
 
     if (name := recipe.corpus.tokenizer) is None:

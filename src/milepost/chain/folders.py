@@ -83,7 +83,7 @@ class ModelFolder:
         return [Path(self.source) / MANIFEST] if self.chained else []
 
     def command(self) -> list[str]:
-        """The arguments of `milepost` that make `hf`."""
+        """Return the arguments of `milepost` that make `hf`."""
         if self.sizes:
             scratch = [f"--scratch={json.dumps(vars(self.scratch))}"] if self.scratch else []
             return ["generate", json.dumps(self.sizes), str(self.hf), *scratch]
@@ -139,13 +139,13 @@ class Models:
 
 
 def tokenizer_key(recipe: Pretraining) -> str | None:
-    """A hash of the tokenizer's files, or else what the recipe says."""
+    """Return a hash of the tokenizer's files, or else what the recipe says."""
     files = (reference for reference in references(recipe) if reference.kind == "tokenizer")
     return next((fingerprint(recipe, reference) for reference in files), recipe.corpus.tokenizer)
 
 
 def generate(sizes: dict[str, Any], folder: Path, scratch: Scratch | None = None) -> None:
-    """Stands for `download` where the model's source is `generated`."""
+    """Write a model with random weights. This stands for `download` where the source is `generated`."""
     from milepost.corpus.tokenizers import load_tokenizer
     from milepost.weights.generate import generate_model
 

@@ -136,7 +136,7 @@ def roll_back(run: RunFolder, step: int) -> None:
 
 
 def _repair_metrics(run: RunFolder, step: int, hf: Path) -> None:
-    """While training is unfinished, resuming takes them from the checkpoint."""
+    """Restore a finished training's metrics. An unfinished one takes them from its checkpoint."""
     if not (run.trained(step).exists() or (run.export(step) / MANIFEST).exists()):
         return
     damage = find_damage(run.trained(step))

@@ -29,7 +29,7 @@ class StopSignals:
             signal.signal(signal.SIGUSR1, lambda *_: setattr(self, "asked", True))
 
     def __call__(self) -> bool:
-        """Whether to save now and stop. That save is not hurried."""
+        """Say whether to save now and stop. That save is not hurried."""
         if self.timer:
             self.timer.cancel()
         return self.asked

@@ -144,7 +144,7 @@ def launch(
 
 @commands.command(hidden=True)
 def node(rendezvous: Path, rank: int | None = None) -> None:
-    """One node's part of `launch`."""
+    """Run one node's part of `launch`."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     from milepost.launch.node import Launcher
     from milepost.launch.rendezvous import Rendezvous

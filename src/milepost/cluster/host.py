@@ -24,7 +24,7 @@ class Host:
         self.programs: dict[int, subprocess.Popen[bytes]] = {}
 
     def describe(self) -> tuple[tuple[int, ...], str | None]:
-        """The cores and the GPUs that this node gives the job."""
+        """Return the cores and the GPUs that this node gives the job."""
         return usable_cores(), os.environ.get("CUDA_VISIBLE_DEVICES")
 
     def see(self, environment: dict[str, str]) -> None:
@@ -32,7 +32,7 @@ class Host:
         os.environ.update(environment)
 
     def only(self, device: str, indices: list[int]) -> dict[str, str]:
-        """The environment that leaves a program these of the node's devices."""
+        """Return the environment that leaves a program these of the node's devices."""
         return DEVICES[device].only(indices)
 
     def hardware(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Host:
 
 
 def dump_stacks(pids: list[int]) -> list[str]:
-    """Our processes answer USR2 with every thread's stack in their log. Returns what else is worth saying."""
+    """Have our processes write every thread's stack to their logs. Return what else is worth saying."""
     notes = []
     for pid in pids:
         with suppress(psutil.Error):
@@ -114,12 +114,12 @@ def dump_stacks(pids: list[int]) -> list[str]:
 
 
 def usable_cores() -> tuple[int, ...]:
-    """Those of the allocation, not of the machine."""
+    """Return the cores of the allocation, which may be fewer than the machine's."""
     return tuple(psutil.Process().cpu_affinity())
 
 
 def die_with_parent() -> None:
-    """For a program that a `Host` started: end its whole group when the host is gone, however that went."""
+    """Have a program that a `Host` started end its whole group when the host is gone."""
 
     def watch() -> None:
         os.read(0, 1)

@@ -37,7 +37,7 @@ class Placement:
 
     @classmethod
     def of_evaluation(cls, recipe: Posttraining) -> Self:
-        """The same engines, with no trainer."""
+        """Place the same engines as in training, with no trainer."""
         nodes, devices = recipe.rollout.nodes or recipe.cluster.nodes, recipe.cluster.devices
         return cls(nodes, devices, [], _engines(_slots(range(nodes), devices), recipe))
 

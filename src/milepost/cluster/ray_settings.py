@@ -24,12 +24,12 @@ def new_token() -> str:
 
 
 def with_token(token: str) -> dict[str, str]:
-    """Without a token, anyone who can reach Ray's ports can run code as us."""
+    """Return the variables that make Ray ask for a token. Without one, any visitor could run code as us."""
     return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
 
 
 def private_home(folder: Path) -> dict[str, str]:
-    """Ray's head asks cloud metadata addresses where it is, unless its home has this file."""
+    """Give Ray's head a home with the file that keeps it from asking cloud metadata addresses."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(folder)}
 

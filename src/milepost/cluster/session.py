@@ -110,7 +110,7 @@ def descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
 
 
 def end(processes: set[psutil.Process]) -> None:
-    """psutil checks that an id still belongs to the same process before it signals it."""
+    """Kill these processes. psutil first checks that an id still belongs to the same one."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -31,7 +31,7 @@ class Nodes(Protocol):
         ...
 
     def share(self, value: Any) -> Any:
-        """An argument that many workers will get, sent to each node once."""
+        """Prepare an argument that many workers will get, so that it is sent to each node once."""
         ...
 
 
@@ -51,7 +51,7 @@ class Inline:
 
 
 def results(futures: Iterable[Future[Any]]) -> list[Any]:
-    """All results, or the first error at once: the other ranks may be waiting for the one that failed."""
+    """Return all results, or the first error at once: the other ranks may be waiting for the one that failed."""
     futures = list(futures)
     done, _ = wait(futures, return_when=FIRST_EXCEPTION)
     for future in futures:

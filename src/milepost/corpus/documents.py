@@ -21,7 +21,7 @@ _NO_RESIDUE = re.compile(r"[^A-Za-z*.-]")
 
 
 def read_blocks(source: Path, column: str) -> Iterator[str | None]:
-    """Blocks of text, with None after each document: a text file, a FASTA record or a row."""
+    """Yield blocks of text, with None after each document: a text file, a FASTA record or a row."""
     files = _files_in(source) if source.is_dir() else [source]
     if unknown := [file for file in files if file_kind(file) not in (*TEXT, *FASTA, *SUFFIXES)]:
         raise UserError(
@@ -67,7 +67,7 @@ def _text(text: TextIO, file: Path) -> Iterator[str | None]:
 
 
 def _fasta(text: TextIO, file: Path) -> Iterator[str | None]:
-    """Headers, comments and white space go. Letter case stays, as it marks repeats."""
+    """Yield the bases, without headers, comments and white space. Letter case stays, as it marks repeats."""
     bases: list[str] = []
     records = size = 0
     in_header, at_start = False, True
@@ -94,7 +94,7 @@ def _fasta(text: TextIO, file: Path) -> Iterator[str | None]:
 
 
 def _without_nul(text: str, file: Path) -> str:
-    """UTF-16 without a byte-order mark decodes as UTF-8, with every other character a NUL."""
+    """Refuse text with a NUL, which is how UTF-16 without a byte-order mark looks as UTF-8."""
     if "\0" in text:
         raise UserError(f"{file} has a NUL byte, so it is not UTF-8 text. Save it as UTF-8, without any.")
     return text

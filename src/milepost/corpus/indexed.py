@@ -27,7 +27,7 @@ _AT_ONCE = 1 << 26
 
 class IndexedDataset(indexed_dataset.IndexedDataset):
     def __del__(self) -> None:
-        """Megatron's prints a traceback after a file has been refused."""
+        """Close quietly. Megatron's own method prints a traceback after a file has been refused."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Survey:
 
     @classmethod
     def of(cls, prefix: Path) -> Self:
-        """Reads every token. Megatron would sample from a pair that does not belong together."""
+        """Read and check every token. Megatron would sample from a pair that does not belong together."""
         try:
             dataset = IndexedDataset(str(prefix))
         except (AssertionError, KeyError, ValueError, struct.error):

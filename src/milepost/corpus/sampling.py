@@ -82,7 +82,7 @@ class Sequences:
         self.dataset = self._open(folder)
 
     def __getitem__(self, index: int) -> NDArray[np.int32]:
-        """`corpus.length` tokens and the one after them."""
+        """Return `corpus.length` tokens and the one after them."""
         sample = self.dataset[index]
         return np.append(sample["tokens"].numpy(), sample["labels"][-1].item()).astype(np.int32)
 
@@ -111,7 +111,7 @@ class Sequences:
         return sources
 
     def _make_maps(self, folder: Path) -> None:
-        """Megatron does not write them atomically, and the cells of a sweep may all make the same at once."""
+        """Write the index maps atomically, which Megatron does not. A sweep's cells may all do so at once."""
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(
             ".partial", folder.name, folder.parent, ignore_cleanup_errors=True

@@ -81,7 +81,7 @@ def _is_made(folder: Path, wanted: Manifest) -> bool:
 
 
 def _write(part: Part, prefix: Path, tokenizer: Tokenizer, corpus: Corpus) -> list[int]:
-    """A document is one sequence, but is cut where a split ends: one book or genome must split too."""
+    """Write each document as one sequence, but cut it where a split ends: one book must split too."""
     dtype = np.uint16 if tokenizer.size <= 1 << 16 else np.int32
     builder, ends, count = IndexedDatasetBuilder(f"{prefix}.bin", dtype), array("q", [0]), 0
     for tokens in _encode(read_blocks(part.path, corpus.column), tokenizer):
@@ -103,7 +103,7 @@ def _write(part: Part, prefix: Path, tokenizer: Tokenizer, corpus: Corpus) -> li
 
 
 def _encode(blocks: Iterator[str | None], tokenizer: Tokenizer) -> Iterator[Sequence[int] | None]:
-    """Many blocks at once, which the tokenizers spread over the cores."""
+    """Encode many blocks at once, which the tokenizers spread over the cores."""
     while True:
         waiting, size = [], 0
         for block in blocks:

@@ -39,7 +39,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is `bytes`, a file, or a Hugging Face folder."""
+    """Load a tokenizer: `bytes`, a file, or a Hugging Face folder."""
     if name == BYTES:
         return _bytes()
     path = Path(name)
@@ -54,7 +54,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def _bytes() -> Tokenizer:
-    """As in Evo 2, a token is its byte's value, and 0 ends a document."""
+    """Return Evo 2's tokenizer, in which a token is its byte's value and 0 ends a document."""
     vocabulary = {symbol: token for token, symbol in enumerate(["<|end|>", *byte_symbols()[1:]])}
     described = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     described.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

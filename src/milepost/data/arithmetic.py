@@ -11,7 +11,7 @@ HELD_OUT_PAIRS = 105
 
 
 def arithmetic(split: str) -> Iterator[Row]:
-    """Pairs are held out, not problems, so that B + A is never trained on when A + B is evaluated."""
+    """Yield small sums. Pairs are held out, so B + A is never trained on when A + B is evaluated."""
     if split not in ("train", "test"):
         raise UserError(f"arithmetic has the splits train and test, not {split}.")
     pairs = sorted(combinations_with_replacement(range(2, 31), 2), key=hash_json)

@@ -83,7 +83,7 @@ class Chat:
         return len(self.tokens_of(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A response's text, without special tokens other than those that mark thinking."""
+        """Return a response's text, without special tokens other than those that mark thinking."""
         if len(tokens) >= _LONG and self._pieces is not None:
             with suppress(IndexError):
                 _, _, joined = self._pieces.take(np.asarray(tokens)).buffers()
@@ -192,12 +192,12 @@ class Chat:
 
 
 def byte_symbols() -> list[str]:
-    """How a byte-level tokenizer writes each byte: a printable one as itself, the others in order from U+0100."""
+    """Return a byte-level tokenizer's symbols: printable bytes as themselves, and the others from U+0100 on."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     shifted = iter(symbol for symbol in alphabet if ord(symbol) > 255)
     return [chr(byte) if chr(byte) in alphabet else next(shifted) for byte in range(256)]
 
 
 def hash_tokenizer(model_dir: Path) -> str:
-    """A hash of the files that `Chat` reads."""
+    """Return a hash of the files that `Chat` reads."""
     return hash_json({path.name: hash_file(path) for pattern in _FILES for path in model_dir.glob(pattern)})

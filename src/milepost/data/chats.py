@@ -129,7 +129,7 @@ class Encoder:
         return replace(dialogue, messages=messages, weights=weights, tools=dialogue.tools or self.tools)
 
     def _counted(self, dialogue: Dialogue, tokens: list[int], spans: list[tuple[int, int, float]]) -> Problem:
-        """Chats with the same first question are held out together, so that no repeat is on both sides."""
+        """Count a chat and give it a split. Chats with the same first question are held out together."""
         question = next(
             each for each in dialogue.messages if each["role"] == "user" and each["content"].strip()
         )

@@ -74,9 +74,10 @@ def clean(
 def _distinct(
     rows: Iterable[Row], data: Data, prompt: Prompt, reward: Rewards, findings: Findings, playing: bool
 ) -> Iterable[_Entry]:
-    """A maths problem is its words. To any other reward, spacing and the other columns may matter too.
+    """Merge the rows that are one problem.
 
-    Where nothing is graded or played, a problem is its prompt, and no label is read.
+    A maths problem is its words. To any other reward, spacing and the other columns may matter too. Where nothing is
+    graded or played, a problem is its prompt, and no label is read.
     """
     entries: dict[str, _Entry] = {}
     repeats: dict[int, _Entry] = {}
@@ -166,7 +167,7 @@ def _layout(row: Row, data: Data) -> Layout | None:
 
 
 def _encodable(message: dict[str, str]) -> dict[str, str]:
-    """Half a surrogate pair is valid in JSON, but no tokenizer takes it."""
+    """Replace any half of a surrogate pair, which is valid in JSON but which no tokenizer takes."""
     return message | {"content": _SURROGATE.sub("\ufffd", message["content"])}
 
 
@@ -234,7 +235,7 @@ def _try_rewards(
 
 
 def _plain_integers(problems: list[Problem]) -> list[Problem]:
-    """Where every answer is a whole number, as in AIME, copies only write it differently: 025, 25.0."""
+    """Write the labels plainly if all are whole numbers. Copies of AIME have 025 or 25.0."""
     labels = [Answer.read(problem.label) for problem in problems]
     if all(x.number is not None and x.number.denominator == 1 and x.unit in ("", "degree") for x in labels):
         return [replace(problem, label=label.key) for problem, label in zip(problems, labels, strict=True)]

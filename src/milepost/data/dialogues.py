@@ -166,7 +166,7 @@ def _has_messages(cell: Any) -> bool:
 
 
 def _is_empty(cell: Any) -> bool:
-    """pandas writes an empty cell as NaN."""
+    """Say whether a cell is empty, which pandas writes as NaN."""
     return cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell))
 
 
@@ -177,7 +177,7 @@ def _as_written(cell: Any) -> str:
 
 
 def _weighed(listed: list[Any]) -> list[tuple[dict[str, Any], float]]:
-    """ShareGPT writes a turn's text and each of its calls as messages of their own. They become one."""
+    """Return each turn with its weight. ShareGPT's separate messages for a text and its calls become one."""
     weighed: list[tuple[dict[str, Any], float]] = []
     for given in listed:
         message = _message(given)

@@ -42,7 +42,7 @@ def place(entry: dict[str, Any]) -> str:
 
 
 def describe(kinds: dict[str, dict[str, Any]]) -> Iterator[str]:
-    """One sentence a kind."""
+    """Yield one sentence for each kind of finding."""
     for kind, finding in kinds.items():
         shown = [place(row) + (f" ({row['note']})" if row["note"] else "") for row in finding["rows"][:3]]
         more = ", and more" if finding["count"] > len(shown) else ""

@@ -10,7 +10,7 @@ from milepost.store.hub import explained
 
 
 def fetch(data: Data, usual_split: str) -> list[Path]:
-    """The files of the split, in the hub's cache."""
+    """Download the files of the split into the hub's cache, and return them."""
 
     def download(name: str) -> Path:
         return Path(hf_hub_download(data.source, name, repo_type="dataset", revision=data.revision))

@@ -24,12 +24,12 @@ _MARKERS = {"math": r"boxed|Answer:|####", "deepscaler": r"boxed", "gsm8k": r"##
 
 
 def statement(text: str) -> str:
-    """A problem without the usual instructions."""
+    """Return a problem without the usual instructions."""
     return _USUAL.sub("", text).strip()
 
 
 def pose(messages: Messages, prompt: Prompt) -> Messages:
-    """The messages as the model gets them, with the recipe's system message and instruction."""
+    """Return the messages as the model gets them, with the recipe's system message and instruction."""
     messages = list(messages)
     if instruction := (prompt.instruction or "").strip():
         last = max(index for index, message in enumerate(messages) if message["role"] == "user")
@@ -45,5 +45,5 @@ def pose(messages: Messages, prompt: Prompt) -> Messages:
 
 
 def asks_for_marker(messages: Messages, reward: str) -> bool:
-    """Whether the prompt mentions the marker that the reward looks for, if it looks for one."""
+    """Say whether the prompt mentions the marker that the reward looks for, if it looks for one."""
     return any(re.search(_MARKERS.get(reward, ""), message["content"]) for message in messages)

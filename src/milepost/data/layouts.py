@@ -61,7 +61,7 @@ class Layout:
         )
 
     def cells(self, row: Row) -> tuple[Any, Any]:
-        """The prompt's cell and the label's. Raises KeyError if the row has other columns."""
+        """Return the prompt's cell and the label's. Raise KeyError if the row has other columns."""
         label = row.cells[self.label[0]] if self.label else None
         for key in self.label[1:]:
             label = (label or {}).get(key)
@@ -89,7 +89,7 @@ def is_header(names: list[str], data: Data) -> bool:
 
 
 def read_prompt(cell: Any, row: Row) -> Messages:
-    """The chat messages of a cell. No messages if it is blank, or heads a spreadsheet's row of totals."""
+    """Return the chat messages of a cell. No messages if it is blank, or heads a spreadsheet's row of totals."""
     if isinstance(cell, str) and _CHAT_AS_TEXT.match(cell):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
@@ -121,7 +121,7 @@ def read_prompt(cell: Any, row: Row) -> Messages:
 
 
 def read_label(cell: Any, row: Row, column: Column, *, mathematical: bool) -> str:
-    """A label with all its digits. For a user's reward, which is not `mathematical`, text stays as it is."""
+    """Return a label with all its digits. For a user's reward, which is not `mathematical`, text stays as it is."""
     if isinstance(cell, str) and mathematical and cell.startswith('["'):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
@@ -142,7 +142,7 @@ def read_label(cell: Any, row: Row, column: Column, *, mathematical: bool) -> st
 
 
 def marked_answer(text: str) -> str | None:
-    """The answer of a worked solution: the line that ends it after ####, or what it boxes."""
+    """Return the answer of a worked solution: the line that ends it after ####, or what it boxes."""
     _, marker, rest = text.rpartition("####")
     if marker and "\n" not in (rest := rest.strip()):
         return last_boxes(rest) or re.sub(r"(?<=\d),(?=\d{3}\b)", "", rest)
@@ -189,12 +189,12 @@ def _digits(cell: float | Decimal, row: Row) -> str:
 
 
 def _text(content: Any) -> str:
-    """A message's content may be a list of parts. One that is not text, such as an image, has no such key."""
+    """Return a message's text, which may be a list of parts. An image among them raises KeyError."""
     return "".join(part["text"] + "" for part in content) if isinstance(content, list) else content
 
 
 def _trim(text: str) -> str:
-    """A form feed or a tab at the start stays: it is what is left of \\frac or \\text."""
+    """Strip white space, but not a leading form feed or tab: that is what is left of \frac or \text."""
     return re.sub(r"^[ \n\xa0]+|^\t+(?![a-z])", "", text.replace("\r\n", "\n")).rstrip()
 
 

@@ -17,7 +17,7 @@ class Order:
     def __init__(
         self, problems: Sequence[Problem], weights: Mapping[str, float], seed: int, retire_after: int | None
     ) -> None:
-        """Without `weights` there is one source, whose name is empty."""
+        """Start at the first draw. Without `weights` there is one source, whose name is empty."""
         self.weights = {name: Fraction(str(weight)) for name, weight in (weights or {"": 1}).items()}
         self.problems = {name: [each for each in problems if each.source == name] for name in self.weights}
         self.seed, self.retire_after = seed, retire_after
@@ -64,7 +64,10 @@ class Order:
         return bool(self.retire_after and self.solved.get(_key(problem), 0) >= self.retire_after)
 
     def _source_at(self, place: int) -> tuple[str, int]:
-        """A source's k-th draw is due at (k + ½) / weight, so any stretch of draws has nearly the weights' shares."""
+        """Return the source of a draw, and its turn.
+
+        A source's k-th draw is due at (k + ½) / weight, so any stretch of draws has nearly the weights' shares.
+        """
         while len(self.turns) <= place:
             due, name, turn = self.next[0]
             heapq.heapreplace(self.next, (due + 1 / self.weights[name], name, turn + 1))

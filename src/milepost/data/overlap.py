@@ -25,7 +25,7 @@ _WORD = re.compile(r"[^\W\d_]+|\d+|[-+*/=<>^!]")
 
 
 def find_overlap(training: Sequence[Problem] | ProblemFile, evaluation: Sequence[Problem]) -> dict[str, str]:
-    """The id of each evaluation problem that is trained on, with the id of its twin."""
+    """Return the id of each evaluation problem that is trained on, with the id of its twin."""
     boilerplate = _boilerplate(training) | _boilerplate(evaluation)
     by_words: dict[Phrase, list[str]] = defaultdict(list)
     by_label: dict[str, dict[str, set[Phrase]]] = defaultdict(dict)
@@ -91,7 +91,7 @@ def _phrases(words: Phrase) -> set[Phrase]:
 
 
 def _boilerplate(problems: Sequence[Problem] | ProblemFile) -> set[Phrase]:
-    """The phrases that most problems of a set have, which are its instruction."""
+    """Return the phrases that most problems of a set have, which are its instruction."""
     sample = list(islice(problems, 0, None, max(1, len(problems) // 200)))
     counts = Counter(phrase for problem in sample for phrase in _phrases(_words(problem)))
     return {phrase for phrase, count in counts.items() if count > max(2, len(sample) // 2)}

@@ -157,7 +157,7 @@ def prepare(
 
 
 def warn_of_overlap(name: str, training: Path, evaluation: Path) -> None:
-    """Called after either file is prepared, so whichever finishes last sees both."""
+    """Warn of problems in both files. Call this after preparing either, so that the last sees both."""
     if manifest_path(training).exists() and manifest_path(evaluation).exists():
         problems = read_problems(evaluation)
         if twins := find_overlap(ProblemFile(training), problems):

@@ -100,7 +100,7 @@ def _require_short(characters: int, name: str) -> None:
 
 
 def _json(file: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
-    """Either name, .json or .jsonl, is used for both forms, so the first line decides."""
+    """Yield the rows of JSON or JSON Lines. Either suffix is used for both, so the first line decides."""
     lines = ((number, line) for number, line in enumerate(_lines(file, name), 1) if not line.isspace())
     if not (head := list(islice(lines, 2))):
         return
@@ -122,7 +122,7 @@ def _json(file: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
 
 
 def _rows_within(document: dict[str, Any], is_header: IsHeader) -> list[Any]:
-    """The rows of an object that holds a table, as pandas writes one, or none if it is one row."""
+    """Return the rows of an object that holds a table, as pandas writes one, or none if it is one row."""
     values = list(document.values())
     if is_header(list(document)):
         columns = [dict(enumerate(value)) if isinstance(value, list) else value for value in values]
@@ -191,7 +191,7 @@ def _table(file: TextIO, name: str, is_header: IsHeader) -> Iterator[Row]:
 
 
 def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
-    """The header's line and separator. If none is known, the first line with columns, for the message."""
+    """Return the header's line and separator. If none is known, the first line with columns, for the message."""
     readings = [
         (index, separator, next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))
         for index, line in enumerate(lines)

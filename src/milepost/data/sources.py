@@ -18,7 +18,7 @@ from milepost.store.contents import Unchanged, hash_contents
 
 
 def resolve_source(name: str) -> str:
-    """What was typed on a command line, as a loaded recipe would have it."""
+    """Return a source that was typed on a command line as a loaded recipe would have it."""
     if name == MIX:
         return name
     if (path := Path(name).expanduser()).exists() and name not in GENERATED:
@@ -46,7 +46,7 @@ def open_source(data: Data, target: Path, expect: str | None) -> tuple[Data, str
 
 
 def identify(data: Data) -> tuple[Data, str]:
-    """The source with its hub revision pinned, and a hash of what it holds."""
+    """Return the source with its hub revision pinned, and a hash of what it holds."""
     if data.source in GENERATED:
         return data, hash_json(data.source)
     if (path := Path(data.source)).is_absolute():

@@ -152,7 +152,7 @@ def _rendered(chat: Chat, messages: Messages, generation: bool = False) -> str:
 
 
 def _marked(message: dict[str, Any]) -> dict[str, Any]:
-    """The mark goes before any last white space, which a template may trim."""
+    """Mark the end of a message, before any last white space, which a template may trim."""
     body = (content := message["content"]).rstrip()
     return message | {"content": body + _MARK + content[len(body) :]}
 

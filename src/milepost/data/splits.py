@@ -19,7 +19,10 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 
 def choose_files(names: list[str], card: Path | None, data: Data, usual_split: str) -> list[str]:
-    """`names` are the paths of all its files. `card` is its README.md, which may list the splits."""
+    """Choose a data set's files for a split.
+
+    `names` are the paths of all its files. `card` is its README.md, which may list the splits.
+    """
     names = sorted(name for name in names if is_data(Path(name)))
     if not names:
         raise UserError(f"{data.source} has no data file ({' '.join(SUFFIXES)}).")
@@ -84,7 +87,7 @@ def _deep(name: str, pattern: str) -> bool:
 
 
 def _named_splits(names: list[str]) -> dict[str, list[str]]:
-    """By the word in each file's path. As on the hub, files with no such word are `train`."""
+    """Sort files into splits by the word in their paths. As on the hub, files with no such word are `train`."""
     splits = defaultdict(list)
     for name in names:
         if words := _SPLIT.findall(name.lower()):

@@ -74,7 +74,10 @@ def _letter(row: Row, column: str | None) -> str:
 
 
 def _is_choice(row: Row, data: Data) -> bool:
-    """In a maths set, columns called a and b may be operands, so there the label must be a letter."""
+    """Say whether a row is a multiple-choice question.
+
+    In a maths set, columns called a and b may be operands, so there the label must be a letter.
+    """
     cells = _cells(row)
     listed = cells.keys() & {"choices", "options"} or _label(row, data.label_column).strip("()").isalpha()
     try:
@@ -86,7 +89,10 @@ def _is_choice(row: Row, data: Data) -> bool:
 
 
 def _letters(rows: list[Row], column: str | None) -> list[str]:
-    """A label such as 2 counts the options, unless the set as a whole shows that labels are their text."""
+    """Return each label as its option's letter.
+
+    A label such as 2 counts the options, unless the set as a whole shows that labels are their text.
+    """
     pairs = [(_label(row, column), _options(row)) for row in rows]
     if all(options.count(label) == 1 for label, options in pairs if label) and any(
         len(label) > 1 or (label.isdecimal() and int(label) > len(options)) for label, options in pairs

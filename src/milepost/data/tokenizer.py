@@ -32,7 +32,7 @@ def load_checked(folder: Path) -> Any:
 
 
 def _needs_no_class(folder: Path) -> bool:
-    """Whether the files leave nothing to the class. Looking that up imports torch, which takes seconds."""
+    """Say whether the files leave nothing to the class. Looking that up imports torch, which takes seconds."""
     config = _read(folder / "tokenizer_config.json")
     if "auto_map" in config or "eos_token" not in config or not (folder / "tokenizer.json").is_file():
         return False

@@ -33,13 +33,13 @@ class Device:
     """Where there are any, vLLM captures graphs only for decoding, by default at these batch sizes."""
 
     def count(self) -> int:
-        """On this machine."""
+        """Count the devices of this kind on this machine."""
         if self is NPU and not _torch_npu_imports():
             return 0
         return import_module("torch").get_device_module(self.name).device_count()
 
     def network(self, address: str) -> dict[str, str]:
-        """What keeps collectives on the interface of this address."""
+        """Return the variables that keep collectives on the interface of this address."""
         interface = interface_of(address)
         exactly = {} if self is CPU else {f"{self.backend.upper()}_SOCKET_IFNAME": f"={interface}"}
         return {"GLOO_SOCKET_IFNAME": interface, **exactly, **self.environment}
@@ -50,7 +50,7 @@ class Device:
         return inherited | (Toolkit.of(python).variables(inherited) if self is CUDA else {})
 
     def only(self, indices: Iterable[int]) -> dict[str, str]:
-        """What leaves a child process these of our devices."""
+        """Return the variables that leave a child process these of our devices."""
         if self is CPU:
             return {each.visible: "" for each in ACCELERATORS}
         ours = os.environ.get(self.visible)
@@ -111,12 +111,15 @@ RAY_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}
 
 
 def accelerator(asked: str) -> Device:
-    """The kind of accelerator to look for, given `cluster.device`."""
+    """Return the kind of accelerator to look for, given `cluster.device`."""
     return NPU if asked == "npu" or (asked == "auto" and _torch_npu_imports()) else CUDA
 
 
 def choose_device(asked: str, gpus: int, needed: int) -> str:
-    """`gpus` is how many there are of `accelerator(asked)`."""
+    """Return the kind of device to use, or refuse if there are too few.
+
+    `gpus` is how many there are of `accelerator(asked)`.
+    """
     if asked == "cpu" or (asked == "auto" and not gpus):
         return "cpu"
     kind = accelerator(asked)
@@ -139,7 +142,7 @@ def _torch_npu_imports() -> bool:
 
 
 def _let_megatron_take_npus_for_gpus() -> None:
-    """Megatron calls `torch.cuda` by name, which torch_npu's own adapter redirects.
+    """Redirect `torch.cuda`, which Megatron calls by name, through torch_npu's own adapter.
 
     The adapter leaves `tensor.type()`, which the optimiser compares with "torch.cuda.FloatTensor".
     """

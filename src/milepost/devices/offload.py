@@ -19,7 +19,7 @@ class Offloaded:
         torch.cuda.empty_cache()
 
     def restore(self) -> None:
-        """Values that were not kept are undefined."""
+        """Give the tensors their memory back. Values that were not kept are undefined."""
         while self.offloaded:
             storage, size, values = self.offloaded.pop()
             storage.resize_(size)

@@ -12,19 +12,22 @@ _LARGE = 1 << 24
 
 @functools.cache
 def product_dtype(dtype: torch.dtype) -> torch.dtype:
-    """A CPU without bf16 instructions multiplies in fp32. Those instructions add up in fp32 too."""
+    """Return the type to multiply in.
+
+    A CPU without bf16 instructions multiplies in fp32. Those instructions add up in fp32 too.
+    """
     emulated = dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return torch.float32 if emulated else dtype
 
 
 def by_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """rows @ weight.T + bias"""
+    """Return rows @ weight.T + bias."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
 @functools.cache
 def use_fast_products() -> torch.library.Library:
-    """Replaces `mm` for the whole process, under autograd. The cache keeps the replacement alive."""
+    """Replace `mm` for the whole process, under autograd. The cache keeps the replacement alive."""
     # torch's default is MKL, which leaves AVX-512 unused on AMD's cores.
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     onednn = wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()

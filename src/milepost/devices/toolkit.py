@@ -37,7 +37,7 @@ class Toolkit:
 
     @classmethod
     def of(cls, python: str | Path = sys.executable) -> Self:
-        """The path is not resolved: a virtual environment's Python is a link, and knows its packages by its place."""
+        """Find a Python's toolkit. The path is not resolved, as a virtual environment's Python is a link."""
         scripts = Path(python).absolute().parent
         return cls(scripts, max(scripts.parent.glob("lib/python3.*/site-packages/nvidia"), default=None))
 

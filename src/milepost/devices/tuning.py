@@ -9,7 +9,7 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
 
 
 def tune_cpu(threads: int) -> None:
-    """By default glibc hands each freed tensor back to the kernel, and the next one is faulted in anew."""
+    """Set the threads, and have glibc keep freed tensors, so that the next are not faulted in anew."""
     torch.set_num_threads(threads)
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_MMAP_THRESHOLD, 32 << 20)
@@ -27,5 +27,5 @@ def share_heap() -> None:
 
 
 def give_back_memory() -> None:
-    """Freed memory stays with the process, for the next tensors. This is for when they cannot reuse it."""
+    """Hand freed memory back to the kernel, for when the next tensors cannot reuse it."""
     ctypes.CDLL(None).malloc_trim(0)

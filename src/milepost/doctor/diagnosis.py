@@ -27,7 +27,7 @@ _SHOWN = ("CUDA_", "NCCL_", "NVSHMEM_", "NVTE_", "GLOO_", "LD_LIBRARY_PATH", "PA
 
 
 def needs_of(recipe: AnyRecipe | None, site: Site, nodes: int) -> Needs:
-    """Without a recipe everything is needed."""
+    """Return what the recipe needs of a node. Without a recipe, that is everything."""
     at_site = site.gpus_per_node or int(bool(site.gpu_type or site.gpu_partition))
     if recipe is None:
         return Needs(site, at_site, ibgda=nodes > 1)

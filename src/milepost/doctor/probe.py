@@ -67,7 +67,7 @@ class Probe:
         )
 
     def computes(self) -> bool:
-        """Whether a bf16 product and an attention on the device agree with fp64 on the host."""
+        """Say whether a bf16 product and an attention on the device agree with fp64 on the host."""
         inputs = torch.randn(1, 2, 256, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
 
         def work(x: torch.Tensor) -> torch.Tensor:
@@ -90,7 +90,7 @@ class Probe:
         return self.address, self.store.port
 
     def all_reduce(self, store: tuple[str, int], rank: int, ranks: int) -> float:
-        """The bus bandwidth in bytes a second, as nccl-tests reckons it. NaN if the sum is wrong."""
+        """Return the bus bandwidth in bytes a second, as nccl-tests reckons it. NaN if the sum is wrong."""
         backend, size = DEVICES[self.device.type].backend, 1 << (22 if self.device.type == "cpu" else 26)
         own = self.store or dist.TCPStore(*store, timeout=_TIMEOUT)
         dist.init_process_group(backend, store=own, rank=rank, world_size=ranks, timeout=_TIMEOUT)

@@ -19,7 +19,10 @@ AHEAD = 1024
 
 
 def grade_file(path: Path, reward: str) -> Iterator[tuple[Row, Grade]]:
-    """Each row has `response`, and `answer` or `label`. It may have `cut` and `opened_thinking`."""
+    """Yield each row with its grade.
+
+    Each row has `response`, and `answer` or `label`. It may have `cut` and `opened_thinking`.
+    """
     waiting: deque[tuple[Row, Future[Grade]]] = deque()
     with Grader(reward) as grader:
         for row in read_rows(path, lambda names: "response" in map(_plain, names)):

@@ -27,7 +27,10 @@ class Score:
 
 
 def mean_score(shares: Sequence[float]) -> Score:
-    """Of one share in [0, 1] a problem. With one sample a problem this is the Agresti-Coull interval."""
+    """Return the mean of one share in [0, 1] a problem, with its interval.
+
+    With one sample a problem this is the Agresti-Coull interval.
+    """
     centre, spread = _padded(shares, ends=(0, 1), weight=Z**2 / 2)
     return _score(fmean(shares), centre, Z * sqrt(spread), lowest=0.0)
 
@@ -43,18 +46,21 @@ def mean_reward(means: Sequence[float]) -> Score:
 
 
 def paired_gain(before: Sequence[float], after: Sequence[float], shares: bool = True) -> Score:
-    """Of the same problems in the same order. With one sample each, this is Bonett and Price's interval."""
+    """Return the gain on the same problems, in the same order.
+
+    With one sample each, this is Bonett and Price's interval.
+    """
     return arm_difference([before], [after], shares)
 
 
 def arm_difference(
     baseline: Sequence[Sequence[float]], arm: Sequence[Sequence[float]], shares: bool = True
 ) -> Score:
-    """Of two [seeds, problems] tables. Both the problems and the seeds are taken to be drawn at random.
+    """Return the difference of two [seeds, problems] tables.
 
-    The variance is that of the paired problems plus that of each side's mean over its seeds, and the
-    degrees of freedom are Satterthwaite's. A side with one seed adds nothing, for nothing is known.
-    Without `shares` the values are rewards, which have no bounds.
+    Both the problems and the seeds are taken to be drawn at random. The variance is that of the paired problems plus
+    that of each side's mean over its seeds, and the degrees of freedom are Satterthwaite's. A side with one seed adds
+    nothing, for nothing is known. Without `shares` the values are rewards, which have no bounds.
     """
     by_problem = [[fmean(seeds) for seeds in zip(*side, strict=True)] for side in (baseline, arm)]
     differences = [after - before for before, after in zip(*by_problem, strict=True)]
@@ -79,7 +85,7 @@ def arm_difference(
 
 
 def _padded(values: Sequence[float], ends: tuple[int, int], weight: float) -> tuple[float, float]:
-    """The mean and its variance, with `weight` more observations at each end."""
+    """Return the mean and its variance, with `weight` more observations at each end."""
     count = len(values) + 2 * weight
     centre = (sum(values) + weight * sum(ends)) / count
     squares = sum((value - centre) ** 2 for value in values) + weight * sum(

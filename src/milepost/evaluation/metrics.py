@@ -14,13 +14,13 @@ def accuracy(samples: Sequence[Response]) -> float:
 
 
 def pass_at(k: int, samples: Sequence[Response]) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a correct one. It is unbiased."""
+    """Return the chance that k of the samples, drawn without replacement, hold a correct one. It is unbiased."""
     failures = sum(not sample.correct for sample in samples)
     return 1 - comb(failures, k) / comb(len(samples), k)
 
 
 def majority(samples: Sequence[Response]) -> float:
-    """Whether the commonest answer is correct. A tie counts as a fair draw among its answers.
+    """Say whether the commonest answer is correct. A tie counts as a fair draw among its answers.
 
     Votes are pooled without a look at the label, which would pool the right answer's forms and no others.
     """

@@ -29,7 +29,7 @@ def evaluate_model(
     tokenizer: Path | None = None,
     others: Sequence[Path] = (),
 ) -> Evaluation:
-    """Without `prepared` problems, those of the protocol's source are prepared in `folder`.
+    """Score a model. Without `prepared` problems, those of the protocol's source are prepared in `folder`.
 
     `tokenizer` is another model, whose prompts this one is given. `others` are evaluations that may be the same.
     """
@@ -59,13 +59,13 @@ def evaluate_model(
 
 
 def is_prepared(path: Path) -> bool:
-    """The source aime.csv has the manifest of aime.jsonl beside it, so the manifest must name the file."""
+    """Say whether a manifest names this file. The source aime.csv has that of aime.jsonl beside it."""
     manifest = manifest_path(path) if path.is_file() else None
     return bool(manifest and manifest.is_file() and path.name in Manifest.read(manifest).outputs)
 
 
 def _as_prepared(recipe: Posttraining, protocol: EvalSet, prepared: Path) -> tuple[Posttraining, EvalSet]:
-    """The protocol that is stored must say where the problems came from, and what their prompts hold."""
+    """Return the recipe and protocol with the origin and prompt that the problems were prepared with."""
     manifest = Manifest.read(manifest_path(prepared))
     if manifest.outputs.get(prepared.name) != hash_file(prepared):
         raise UserError(
@@ -88,7 +88,10 @@ def _warn_of_context(chat: Chat, problems: Sequence[Problem], max_tokens: int) -
 
 @contextmanager
 def _hugging_face(model: Path, folder: Path) -> Iterator[Path]:
-    """A checkpoint is exported beside the results, since a node's own disk may be too small for it."""
+    """Yield the model as a Hugging Face folder.
+
+    A checkpoint is exported beside the results, since a node's own disk may be too small for it.
+    """
     if not model.is_dir():
         raise UserError(f"There is no folder {model}. Fetch a hub model with `milepost download` first.")
     if (model / "config.json").exists():

@@ -15,7 +15,10 @@ from milepost.recipe.sft import Chats
 def apply_options(
     options: dict[str, Any], source: str | None, *, evaluation: bool
 ) -> tuple[Posttraining, EvalSet]:
-    """An option counts under the name of its setting. `source` is the problems', if not the recipe's."""
+    """Return the recipe and the protocol.
+
+    An option counts under the name of its setting. `source` is the problems', if not the recipe's.
+    """
     given = {key: value for key, value in options.items() if value is not None and key != "source"}
     if "reward" in given:
         given["reward"] = resolve_reward(given["reward"])
@@ -42,7 +45,7 @@ def apply_options(
 
 
 def _base(given: dict[str, Any], evaluation: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A recipe's settings, and those of its training data or of the evaluation set that is named."""
+    """Return a recipe's settings, and those of its training data or of the evaluation set that is named."""
     name = given.get("name")
     if "recipe" not in given:
         if name or given.get("overrides"):

@@ -47,7 +47,7 @@ def dump_responses(responses: Iterable[Response]) -> str:
 
 
 def read_responses(path: Path) -> list[Response]:
-    """A last line that a kill cut short is left out."""
+    """Read the responses, but for a last line that a kill cut short."""
     responses = []
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):

@@ -48,7 +48,7 @@ def sample_and_grade(
     recipe: Posttraining,
     folder: Path,
 ) -> Score:
-    """The accuracy of the weights that `engine` holds. Responses already in `folder` count as theirs."""
+    """Return the accuracy of the weights that `engine` holds. Responses already in `folder` count as theirs."""
     return evaluate(lambda: nullcontext(engine), chat, problems, protocol, recipe, folder).score
 
 
@@ -115,14 +115,14 @@ def regrade(folder: Path, reward: str | None = None) -> Evaluation:
 
 
 def _labelled(problems: Sequence[Problem], reward: Rewards) -> dict[str, Problem]:
-    """By id. Prepared for a user's reward, a label may still be a whole worked solution."""
+    """Return the problems by id, with each worked solution cut down to its answer for a maths reward."""
     if task_of(reward) in MATHEMATICAL:
         problems = [replace(p, label=marked_answer(p.label) or p.label) for p in problems]
     return {problem.id: problem for problem in problems}
 
 
 def numerical_options(options: dict[str, Any]) -> dict[str, Any]:
-    """vLLM also takes one key of a mapping, as in `hf_overrides.rope_theta`."""
+    """Return the options that change what is sampled, with vLLM's such as `hf_overrides.rope_theta`."""
     return {
         name: value
         for option in NUMERICAL_OPTIONS
@@ -132,7 +132,7 @@ def numerical_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sampling_settings(protocol: EvalSet, recipe: Posttraining) -> dict[str, Any]:
-    """Everything but the prompts and the weights that decides what one sample is."""
+    """Return everything but the prompts and the weights that decides what one sample is."""
     options = further_options(recipe.rollout.options, ours=())
     return {
         "max_tokens": protocol.max_tokens or recipe.rollout.max_tokens,
@@ -165,7 +165,7 @@ def _episode_settings(protocol: EvalSet, recipe: Posttraining) -> dict[str, Any]
 
 
 def _resume(folder: Path, started: Manifest, keys: list[tuple[str, int]]) -> list[Response]:
-    """The responses of an earlier start. Those of another model or protocol are never mixed in or lost."""
+    """Return the responses of an earlier start. Those of another model or protocol are never mixed in or lost."""
     if (folder / STARTED).exists():
         earlier = Manifest.read(folder / STARTED)
     elif any((folder / name).exists() for name in (MANIFEST, PROBLEMS, RESPONSES)):

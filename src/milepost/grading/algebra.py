@@ -79,7 +79,7 @@ def _rounds_to(expression: Any, decimal: Answer) -> bool:
 
 
 def _region(text: str) -> Any:
-    """The real numbers that an interval, an inequality or {x | ...} describes, or None if it is none."""
+    """Return the real numbers that an interval, an inequality or {x | ...} describes, or None if it is none."""
     if len(sides := re.split(r"(?<=[)\]}]) ?(?:-|\\setminus) ?(?=\\\{)", text)) == 2:
         whole, removed = map(_region, sides)
         return None if None in (whole, removed) else whole - removed
@@ -108,7 +108,7 @@ def _solved(relation: Any) -> Any:
 
 
 def _variables(text: str) -> set[str]:
-    """The letters that an inequality is about. Those of an interval or of {x | ...} do not matter."""
+    """Return the letters that an inequality is about. Those of an interval or of {x | ...} do not matter."""
     letters = re.findall(r"(?<![A-Za-z\\])[A-Za-df-z](?![A-Za-z])", text)
     return set() if _BUILDER.match(text) else set(letters)
 
@@ -122,7 +122,7 @@ def _same_region(given: Any, wanted: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> Any:
-    """By the LaTeX grammar alone. math-verify's reader of plain expressions would pass the text to eval."""
+    """Parse by the LaTeX grammar alone. math-verify's reader of plain expressions would pass the text to eval."""
     if _TWO_NUMBERS.search(text):
         return None
     text = _SCIENTIFIC.sub(r"\1 \\cdot 10^{\2}", text)
@@ -148,7 +148,7 @@ def _is_value(expression: Any) -> bool:
 
 
 def _is_enormous(expression: Any) -> bool:
-    """Inner terms come first, so nothing enormous is evaluated on the way."""
+    """Say whether a term is too large to evaluate. Inner terms come first, so none is on the way."""
     for term in sympy.postorder_traversal(expression):
         grows = isinstance(term, _GROWING) and term.args[0] not in (-1, 0, 1) and term.args[-1].is_number
         if grows and (size := abs(term.args[-1].evalf())).is_Float and size > ENORMOUS:
@@ -157,7 +157,7 @@ def _is_enormous(expression: Any) -> bool:
 
 
 def _differ(given: Any, wanted: Any) -> bool:
-    """Whether the values differ at some point, relative to their size.
+    """Say whether the values differ at some point, relative to their size.
 
     math-verify's tolerance is absolute, so to it all tiny numbers are equal.
     """

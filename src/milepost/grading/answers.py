@@ -50,7 +50,7 @@ def deepscaler(response: str) -> str | None:
 
 
 def math(response: str) -> str | None:
-    """The last box, unless it is denied or taken back. Without one, the answer that the prose gives."""
+    """Return the last box, unless it is denied or taken back. Without one, the answer that the prose gives."""
     text = _conclusion(response)
     if not (boxes := deque(_BOX.finditer(text), maxlen=1)):
         return prose_answer(text)
@@ -99,7 +99,7 @@ def final_answer(reward: str, response: str, *, cut: bool, opened_thinking: bool
 
 
 def is_thinking(response: str, opened_thinking: bool) -> bool:
-    """Whether the response ends inside <think>, which the chat template may have opened."""
+    """Say whether the response ends inside <think>, which the chat template may have opened."""
     closed = response.rfind("</think>")
     return response.find("<think>", closed + 1) >= 0 or (opened_thinking and closed < 0)
 
@@ -121,12 +121,15 @@ def _after_thinking(response: str) -> str:
 
 
 def _conclusion(response: str) -> str:
-    """An empty box only quotes the instruction."""
+    """Return what follows the thinking, without empty boxes, which only quote the instruction."""
     return _EMPTY_BOX.sub("", _after_thinking(response))
 
 
 def last_boxes(text: str) -> str | None:
-    """Boxes joined only by a space, a comma, "and" or "or" are one answer, so a hedge is not its end."""
+    """Return the last answer in boxes.
+
+    Boxes joined only by a space, a comma, "and" or "or" are one answer, so a hedge is not its end.
+    """
     parts: list[str] = []
     following = None
     for start in reversed(deque(_BOX.finditer(text), maxlen=MAX_BOXES)):
@@ -147,7 +150,7 @@ def _joined(between: str) -> bool:
 
 
 def _read_box(text: str, start: int) -> tuple[str, int] | None:
-    """A box's content and end, or None if it never closes."""
+    """Return a box's content and end, or None if it never closes."""
     if not text.startswith("{", start):
         bare = re.compile(r"[^\s$]+(?=[\s$])").match(text, start)
         return (bare[0], bare.end()) if bare else None

@@ -12,13 +12,13 @@ _FRAGMENT = re.compile(r"^(?:[+*/×]|x \d)|[-+*/×=]$|<<|>>")
 
 
 def is_calculation(formula: str) -> bool:
-    """Whether this is an equation with no variable on its left."""
+    """Say whether this is an equation with no variable on its left."""
     left, equals, _ = formula.partition("=")
     return bool(equals) and not re.search(r"[A-Za-z]", re.sub(r"\\[a-z]+|(?<=[\d)]) ?x(?= *[\d(])", "", left))
 
 
 def result(formula: str) -> str | None:
-    """The last side of a chain. A list stays whole, and so does one equation, because the label may be one."""
+    """Return the last side of a chain. A list stays whole, and so does one equation, because the label may be one."""
     sides, approximation = _last_step(formula)
     if approximation and not _EXACT.search(sides[-1]):
         text = approximation
@@ -32,7 +32,7 @@ def result(formula: str) -> str | None:
 
 
 def _last_step(formula: str) -> tuple[list[str], str]:
-    """The sides of the equation after the last arrow or line break, and what follows a closing ≈."""
+    """Return the sides of the equation after the last arrow or line break, and what follows a closing ≈."""
     sides: list[str] = []
     depth = start = 0
     about = None

@@ -62,7 +62,7 @@ _OPENING = re.compile(
 
 
 def announced_value(sentence: str) -> str | None:
-    """The value of a sentence that follows "The answer is", which is the one that it opens with."""
+    """Return the value of a sentence that follows "The answer is", which is the one that it opens with."""
     found = _grouped(values(without_asides(sentence)))
     if not found or _DOUBT.search(sentence):
         return None
@@ -84,7 +84,10 @@ def announced_value(sentence: str) -> str | None:
 
 
 def concluded_value(sentence: str, stressed: list[str], *, is_alone: bool = False) -> str | None:
-    """The value of a closing sentence. `stressed` is what it emphasises, and `is_alone` that none precedes it."""
+    """Return the value of a closing sentence.
+
+    `stressed` is what it emphasises, and `is_alone` that none precedes it.
+    """
     if _DOUBT.search(sentence) or "(or " in sentence:
         return None
     found = _main_clause(_grouped(values(without_asides(sentence))))
@@ -109,7 +112,7 @@ def concluded_value(sentence: str, stressed: list[str], *, is_alone: bool = Fals
 
 
 def _is_rival(first: Value, value: Value) -> bool:
-    """Whether a later value completes the first, as in "2 hours and 30 minutes", or competes with it."""
+    """Say whether a later value completes the first, as in "2 hours and 30 minutes", or competes with it."""
     if value.before == first.after == " in " and not value.after.strip(".") and value.text.isdecimal():
         return True
     if value.before == first.after and re.fullmatch(r"(?: [a-z]+){0,2},? (?:and )?", first.after):
@@ -123,7 +126,7 @@ def _is_rival(first: Value, value: Value) -> bool:
 
 
 def _candidates(found: list[Value]) -> list[Value]:
-    """Without the values that only give circumstances, as the 2 and 4 of "$6 for 2 tubs and 4 packets" do."""
+    """Drop the values that only give circumstances, as the 2 and 4 of "$6 for 2 tubs and 4 packets" do."""
     chosen: list[Value] = []
     aside = False
     if (
@@ -151,7 +154,7 @@ def _is_result(value: Value) -> bool:
 
 
 def _is_qualified(value: Value) -> bool:
-    """Whether the words around a value deny it, bound it, or make it a part of another value."""
+    """Say whether the words around a value deny it, bound it, or make it a part of another value."""
     following = re.match(r" (?!(?:is|are|was|and|if|times)\b)[a-z]+", value.after)
     return bool(
         (_QUALIFIED_BEFORE.search(value.before) and not value.text.startswith("="))
@@ -162,7 +165,7 @@ def _is_qualified(value: Value) -> bool:
 
 
 def _main_clause(found: list[Value]) -> list[Value]:
-    """The values after the last "so", and before a reason that follows them."""
+    """Return the values after the last "so", and before a reason that follows them."""
     start = max((i for i, value in enumerate(found) if CONSEQUENCE.search(value.before)), default=0)
     for end in range(start + 1, len(found)):
         if _REASON.search(found[end].before) and not re.search(r", |\b(?:is|are) *$", _last_gap(found, end)):
@@ -171,12 +174,12 @@ def _main_clause(found: list[Value]) -> list[Value]:
 
 
 def _last_gap(found: list[Value], reason: int) -> str:
-    """In "the remainder when 7 is divided by 4 is 3", the main clause goes on after the reason."""
+    """Return the words before the last value, if they follow a reason: "the rest when 7 is divided by 4 is 3"."""
     return found[-1].before if reason < len(found) - 1 else ""
 
 
 def _grouped(found: list[Value]) -> list[Value]:
-    """Values joined only by commas, "and" or "or" are one list, so that no member is taken for the answer."""
+    """Join values with only commas, "and" or "or" between them, so that no member is taken for the answer."""
     groups: list[Value] = []
     for value in found:
         if groups and _OPERATOR.match(value.text) and not re.search(r"[,:;]", value.before):
@@ -200,7 +203,7 @@ def _grouped(found: list[Value]) -> list[Value]:
 
 
 def _is_new_clause(previous: Value, value: Value) -> bool:
-    """As in "Since x = 2, y = 5", or in "x = 1 and x + y = 3"."""
+    """Say whether a value begins a clause, as in "Since x = 2, y = 5" or "x = 1 and x + y = 3"."""
     if "or" in value.before or "=" not in value.text:
         return False
     is_premise = re.search(r"\b(?:since|if|when|because|as|for) *$", previous.before, re.IGNORECASE)

@@ -149,7 +149,10 @@ def _calls() -> str:
 
 
 def _with_names(checks: str, solution: str) -> tuple[str, list[str]]:
-    """A name that the tests do not bind is the model's, unless it is Python's and the solution leaves it so."""
+    """Return the tests, and the names that they take from the model.
+
+    A name that the tests do not bind is the model's, unless it is Python's and the solution leaves it so.
+    """
     nodes = _parsed(checks)
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     used -= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
@@ -169,7 +172,7 @@ def _parsed(code: str) -> list[ast.AST]:
 
 
 def decoded(cell: Any) -> Any:
-    """A table holds a list or a mapping as JSON, or as Python writes it."""
+    """Read a list or a mapping from a table's cell, where it is JSON or as Python writes it."""
     for read in (json.loads, ast.literal_eval) if isinstance(cell, str) and cell[:1] in "[{" else ():
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             return read(cell)

@@ -122,14 +122,14 @@ class Answer:
         return re.sub(r"(?<!\d) | (?!\d)", "", self.text)
 
     def stands_for(self, value: Fraction) -> bool:
-        """Whether this is `value` written out to enough places, as 0.333333 is for 1/3."""
+        """Say whether this is `value` written out to enough places, as 0.333333 is for 1/3."""
         if self.places < ROUNDED_PLACES or (number := self.number) is None:
             return False
         return round(value, self.places) == number and abs(value - number) * 100_000 <= abs(value)
 
 
 def compare_exactly(answer: Answer, label: Answer) -> bool | None:
-    """Whether the two are equal, or None if it takes algebra to tell."""
+    """Say whether the two are equal, or None if it takes algebra to tell."""
     if answer.is_blank or (answer.unit and label.unit and answer.unit != label.unit):
         return False
     if answer.choice and label.choice and answer.choice != label.choice:

@@ -22,7 +22,10 @@ class Grader:
         judge: Judging | None = None,
         folder: Path | None = None,
     ) -> None:
-        """`reward` is a built-in name, a user's function, or parts by name. A judge's verdicts are kept in `folder`."""
+        """Set up a reward.
+
+        `reward` is a built-in name, a user's function, or parts by name. A judge's verdicts are kept in `folder`.
+        """
         self._parts, self._is_sum = parts_of(reward), not isinstance(reward, str)
         self._rewards = {
             name: _reward(part, settings or Grading(), judge or Judging(), folder)

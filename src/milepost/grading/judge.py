@@ -91,7 +91,7 @@ class Judge:
 
 
 def _read(reply: httpx.Response) -> float | None:
-    """Only the reply's last words count, as the judge may quote a score that the response gave itself."""
+    """Read the score from a reply's last words, as the judge may quote one that the response gave itself."""
     try:
         [choice] = reply.json()["choices"]
         found = _SCORE.search(choice["message"]["content"].strip()[-200:])

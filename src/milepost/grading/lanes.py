@@ -11,7 +11,10 @@ class Lanes:
     def __init__(
         self, start: Callable[[Callable[[], None]], Any], work: Callable[[list[Any]], list[Any]], size: int
     ) -> None:
-        """`start` runs a task on a free worker's thread. There `work` turns a batch into results or exceptions."""
+        """Start with nothing waiting.
+
+        `start` runs a task on a free worker's thread. There `work` turns a batch into results or exceptions.
+        """
         self.start, self.work, self.size = start, work, size
         self.waiting: deque[tuple[Any, Future[Any]]] = deque()
         self.lock = threading.Lock()

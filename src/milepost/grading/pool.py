@@ -43,7 +43,7 @@ class Pool:
         return self._threads.submit(task)
 
     def call(self, *arguments: object) -> Any:
-        """The worker's result. Raises TimeoutError if it took too long, and RuntimeError if it failed."""
+        """Return the worker's result. Raise TimeoutError if it took too long, and RuntimeError if it failed."""
         self.start()
         # An async function's worker keeps each call's time itself, unless the function blocks it.
         return self._receive(self._seconds * (1 + self._is_async), arguments)

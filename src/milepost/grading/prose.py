@@ -120,7 +120,7 @@ def prose_answer(text: str) -> str | None:
 
 
 def _opens_working(sentence: str, later: str) -> bool:
-    """Whether "Answer:" heads a whole solution, which then ends in its result."""
+    """Say whether "Answer:" heads a whole solution, which then ends in its result."""
     if not (later and re.match(r"(?:[A-Za-z',]+ ){2}.* .", sentence)):
         return False
     last = later.rpartition("\n")[2]
@@ -138,7 +138,7 @@ def _unless_revised(sentence: str, later: str) -> str | None:
 
 
 def revision(later: str) -> str | None:
-    """The answer that replaces a box: one announced as final, or announced after second thoughts."""
+    """Return the answer that replaces a box: one announced as final, or announced after second thoughts."""
     for marker in reversed(deque(_MARKER.finditer(later), maxlen=MAX_MARKERS)):
         if "final" in marker[0].lower() + later[max(0, marker.start() - 6) : marker.start()].lower():
             return prose_answer(later)
@@ -148,7 +148,7 @@ def revision(later: str) -> str | None:
 
 
 def after_retraction(later: str) -> str | None:
-    """If the text after an answer takes that answer back, what follows the last retraction."""
+    """Return what follows the last retraction, if the text after an answer takes that answer back."""
     found = deque(_RETRACTION.finditer(later), maxlen=1)
     if not found:
         return None
@@ -157,7 +157,7 @@ def after_retraction(later: str) -> str | None:
 
 
 def _statement(text: str) -> tuple[str, str] | None:
-    """The sentence after a marker, with any lines that continue it as a list, and then the rest."""
+    """Return the sentence after a marker, with any lines that continue it as a list, and then the rest."""
     text = re.split(r"</(?:final_)?answer>", text)[0]
     text = re.sub(r"^[*_:]*(?:[ :]*\})?[*_:]*", "", without_emphasis(text))
     text = re.sub(r'^ ?"?([^"{}\n]+?)"?\s*\}\s*$', r"\1", text)  # The end of a JSON object.
@@ -180,7 +180,7 @@ def _statement(text: str) -> tuple[str, str] | None:
 
 
 def _announced(sentence: str) -> str | None:
-    """A statement with no clear value is the answer as it stands. It may be words, or a hedge that is wrong."""
+    """Return a statement's value. Without a clear one it is the answer as it stands: words, or a hedge."""
     claim = re.split(r",? \(?(?:because|since)\b|, (?:as|so|which)\b|;", sentence)[0]
     if re.match(r"\(?[A-E]\)", claim) or not values(claim):
         return bare(claim) or None
@@ -188,7 +188,7 @@ def _announced(sentence: str) -> str | None:
 
 
 def _closing(text: str) -> str | None:
-    """The value of the last sentence, once farewells, checks and notes are set aside."""
+    """Return the value of the last sentence, once farewells, checks and notes are set aside."""
     text = _DRAWING.sub("", text)
     tail = text[-WINDOW:].partition("\n")[2] or text[-WINDOW:] if len(text) > WINDOW else text
     found = sentences(_LAST_ASIDE.sub("", without_emphasis(tail).rstrip()))

@@ -55,7 +55,7 @@ class Mathematical(Reward):
         return done(graded(float(bool(equal)), cut, answer))
 
     def can_read(self, label: str) -> Future[bool]:
-        """Under `math`, a label that cannot be read is matched only by its own text."""
+        """Say whether a label can be read. Under `math`, any other is matched only by its own text."""
         if (wanted := Answer.read(label)).number is not None:
             return done(True)
         if self._is_unusable(wanted) or len(label) > MAX_LENGTH:
@@ -98,7 +98,8 @@ class Choice(Reward):
 
 class Code(Reward):
     def __init__(self, settings: Grading) -> None:
-        self.settings, self.threads = settings, ThreadPoolExecutor(settings.concurrency or len(_cores()))
+        self.settings = settings
+        self.threads = ThreadPoolExecutor(settings.concurrency or len(os.sched_getaffinity(0)))
 
     def load(self) -> None:
         if self.settings.sandbox:
@@ -115,7 +116,7 @@ class Code(Reward):
         self.threads.shutdown(cancel_futures=True)
 
     def _grade(self, blocks: list[str], attempt: Attempt) -> Grade:
-        """A program that runs out of time is the model's fault, so it is never left out."""
+        """Run the tests. A program that runs out of time is the model's fault, so it is never left out."""
         self.load()
         if (tests := code.Tests.of(attempt.row)) is None:
             raise UserError(f"The reward `code` finds no tests in the columns {', '.join(attempt.row):.300}.")
@@ -207,7 +208,3 @@ def done[T](result: T) -> Future[T]:
 
 def _unanswered(attempt: Attempt) -> Future[Grade]:
     return done(Grade(0.0, Verdict.cut_off if attempt.cut else Verdict.no_answer))
-
-
-def _cores() -> Any:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)

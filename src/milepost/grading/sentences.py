@@ -73,7 +73,10 @@ def _emphasised(found: re.Match[str]) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    """A line break ends a sentence, except inside mathematics. So does a full stop that closes a formula."""
+    """Split a text into sentences.
+
+    A line break ends a sentence, except inside mathematics. So does a full stop that closes a formula.
+    """
     ends = {found.end() for found in _END.finditer(_masked(text))}
     for formula in _MATH.finditer(text):
         if _DELIMITERS.sub("", formula[0]).rstrip().endswith(".") and "\\right." not in formula[0]:
@@ -88,7 +91,7 @@ def has_words(sentence: str) -> bool:
 
 
 def bare(formula: str) -> str:
-    """Without the delimiters of mathematics and the punctuation of the sentence."""
+    """Strip the delimiters of mathematics and the punctuation of the sentence."""
     return " ".join(_DELIMITERS.sub("", formula).split()).rstrip(" ,;").removesuffix(".").strip()
 
 
@@ -100,7 +103,7 @@ def without_asides(sentence: str) -> str:
 
 
 def values(sentence: str) -> list[Value]:
-    """Each stretch between words that holds a digit or is marked as mathematics."""
+    """Return each stretch between words that holds a digit or is marked as mathematics."""
     mask = _WORD.sub(lambda word: "\x01" * len(word[0]), _masked(sentence))
     spans: list[tuple[int, int]] = []
     start = depth = 0
@@ -125,7 +128,7 @@ def values(sentence: str) -> list[Value]:
 
 
 def _masked(text: str) -> str:
-    """As long as the text, with marked mathematics blanked out."""
+    """Blank out marked mathematics, keeping the text's length."""
     for pattern in (_MATH, _TEXT):
         text = pattern.sub(lambda found: "\x00" * len(found[0]), text)
     return text

@@ -21,7 +21,10 @@ class Signature:
         self.is_trl, self.is_verl = "completions" in names, "solution_str" in names
 
     def arguments(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
-        """Unknown names take in turn those of the response, the label and the row that no parameter names."""
+        """Return the arguments of a call.
+
+        Unknown names take in turn those of the response, the label and the row that no parameter names.
+        """
         known = _for_trl(attempt) if self.is_trl else _by_name(attempt, self.is_verl)
         names = {each.name for each in self.parameters}
         free = [key for key in _BY_PLACE if not (self.is_trl or names & {key, _VERLS.get(key)})]
@@ -69,7 +72,7 @@ class Signature:
 
 
 def _by_name(attempt: Attempt, is_verl: bool) -> dict[str, Any]:
-    """verl hands over its column's own value, which may be a number or a list."""
+    """Return the values by their parameters' names. verl hands over its column's own number or list."""
     column = attempt.row.get("reward_model")
     own = column.get("ground_truth") if is_verl and isinstance(column, dict) else None
     return {
@@ -84,7 +87,10 @@ def _by_name(attempt: Attempt, is_verl: bool) -> dict[str, Any]:
 
 
 def _for_trl(attempt: Attempt) -> dict[str, Any]:
-    """TRL hands over lists, here of one sample. They hold text if the data's `prompt` column does, or else chats."""
+    """Return the values as TRL hands them over: in lists, here of one sample.
+
+    They hold text if the data's `prompt` column does, or else chats.
+    """
     prompt, completion = attempt.messages[: attempt.given], attempt.messages[attempt.given :]
     pair = (attempt.question, attempt.response) if attempt.plain else (prompt, completion)
     columns = (

@@ -143,7 +143,7 @@ _PARENTHESIS = re.compile(r"(?:(\\?[A-Za-z]+|\^) ?)?\(|\)")
 
 
 def respell(text: str) -> str:
-    """The caller bounds the length, as some of the patterns take quadratic time."""
+    """Spell an answer in one way. The caller bounds the length, as some of the patterns take quadratic time."""
     text = text.replace("\\$", "").translate(_SYMBOLS)
     for pattern, replacement in (*_TYPESETTING, *_MATRICES, *_GROUPED_DIGITS, *_CALCULATOR):
         text = pattern.sub(replacement, text)
@@ -151,7 +151,7 @@ def respell(text: str) -> str:
 
 
 def _with_calls(text: str) -> str:
-    """sqrt(2) and the like in LaTeX. A stack pairs the parentheses, so no depth is too great."""
+    """Write sqrt(2) and the like in LaTeX. A stack pairs the parentheses, so no depth is too great."""
     written, position = "", 0
     opened: list[tuple[str, int, int]] = []
     for token in _PARENTHESIS.finditer(text):

@@ -30,7 +30,7 @@ _ARITHMETIC = re.compile(r"\\(?:frac|cdot|times|div|sqrt)|(?<=\d) ?x(?= ?\d)|[-+
 
 
 def same(answer: Answer, label: Answer, equal: Equal) -> bool:
-    """Whether all the parts agree. `equal` compares two that have no parts of their own."""
+    """Say whether all the parts agree. `equal` compares two that have no parts of their own."""
     if (known := compare_exactly(answer, label)) is not None:
         return known
     if has_inequality(answer) or has_inequality(label):
@@ -61,7 +61,7 @@ def has_inequality(answer: Answer) -> bool:
 
 
 def parts(answer: Answer) -> list[Answer]:
-    """The members of a list or a set, with each ± written out."""
+    """Return the members of a list or a set, with each ± written out."""
     text = _FOR_ALL.sub("", answer.text) or answer.text
     if answer.number is not None and "," not in text:
         return [answer]
@@ -76,7 +76,7 @@ def parts(answer: Answer) -> list[Answer]:
 
 
 def _ungrouped(answer: Answer, other: Answer) -> Answer:
-    """Beside a single value, such as 2^{10}, 1,024 is a number and no list."""
+    """Drop the commas of 1,024 where it stands beside a single value such as 2^{10}, and so is no list."""
     if "," not in answer.text or "," in other.text or len(parts(other)) > 1:
         return answer
     if answer.number is not None:
@@ -87,7 +87,7 @@ def _ungrouped(answer: Answer, other: Answer) -> Answer:
 
 
 def _by_axis(members: list[Answer]) -> list[Answer]:
-    """y = 2, x = 1 is the point (1, 2). Other letters have no agreed order."""
+    """Sort by axis, so that y = 2, x = 1 is the point (1, 2). Other letters have no agreed order."""
     on_axes = all(re.match(r" ?[xyz] ?=", member.text) for member in members)
     return sorted(members, key=lambda member: member.text.lstrip()[0]) if on_axes else members
 
@@ -126,7 +126,7 @@ def _same_part(answer: Answer, label: Answer, equal: Equal) -> bool:
 
 
 def _is_unsolved(left: str, right: str) -> bool:
-    """2x = 10 is an equation still to be solved, whereas m + n = 33 and f(2) = 6 name their right sides."""
+    """Say whether an equation is still to be solved, as 2x = 10 is, and m + n = 33 or f(2) = 6 is not."""
     letters = set(_ARITHMETIC.sub("", left))
     if right.strip() == "0" and len(letters) > 1 and re.search(r"[a-z].*[-+] ?\d+ ?$", left):
         return True  # x + y - 3 = 0 is a line.
@@ -138,7 +138,7 @@ def _is_unsolved(left: str, right: str) -> bool:
 
 
 def _same_function(given: re.Match[str], wanted: re.Match[str], equal: Equal) -> bool:
-    """f(m) = 2m is f(n) = 2n."""
+    """Say whether two definitions agree, as f(m) = 2m and f(n) = 2n do."""
 
     def body(definition: re.Match[str]) -> Answer:
         argument = definition["argument"]
@@ -157,7 +157,7 @@ def _unnamed(answer: Answer) -> Answer:
 
 
 def _rows(answer: Answer) -> list[list[Answer]]:
-    """The cells of a matrix, and none of anything else."""
+    """Return the cells of a matrix, and none of anything else."""
     if not (matrix := _MATRIX.fullmatch(answer.text)):
         return []
     rows = [[Answer.read(cell) for cell in row.split("&")] for row in matrix["cells"].split("\\\\")]
@@ -167,7 +167,7 @@ def _rows(answer: Answer) -> list[list[Answer]]:
 
 
 def _coordinates(answer: Answer, *, is_vector: bool = False) -> list[Answer]:
-    """The members of a tuple or a vector. [1, 2] is an interval, unless it is known to be a vector."""
+    """Return the members of a tuple or a vector. [1, 2] is an interval, unless it is known to be a vector."""
     if rows := _rows(answer):
         return [cell for row in rows for cell in row] if 1 in (len(rows), len(rows[0])) else []
     if is_vector and _AXES.fullmatch(answer.text):  # 2i - j + 3k
@@ -185,7 +185,7 @@ def _in_order(given: list[Answer], wanted: list[Answer], equal: Equal) -> bool:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside all brackets. Empty if the brackets do not pair up."""
+    """Split at the commas outside all brackets. Empty if the brackets do not pair up."""
     found, depth, start = [], 0, 0
     for token in _TOKEN.finditer(text):
         depth += bool(token["open"]) - bool(token["close"])

@@ -73,7 +73,7 @@ NUMBER_WORDS = {word: number for number, word in enumerate(_SMALL.split())} | {
 
 
 def unit_key(written: str) -> str:
-    """Equal for two spellings of a unit, such as "sq cm" and "\\text{ centimeters}^2"."""
+    """Return a key that is equal for two spellings of a unit, such as "sq cm" and "\text{ centimeters}^2"."""
     text = re.sub(r"\\text|[\\{}.]", " ", written).lower()
     text = re.sub(r"\b(?:square|sq) +(\w+)", r"\1^2", re.sub(r"\bcubic +(\w+)", r"\1^3", text))
     text = re.sub(r"\b([ap]) m\b", r"\1m", re.sub(r"\bper\b", "/", text))

@@ -80,7 +80,7 @@ _NO_ANSWER = {
 
 
 def explain_zero(reward: str, verdict_counts: Mapping[str, int] | Mapping[Verdict, int]) -> str:
-    """The likeliest reason why every reward is 0, from how often each verdict was given."""
+    """Return the likeliest reason why every reward is 0, from how often each verdict was given."""
     counts = {Verdict(verdict): count for verdict, count in verdict_counts.items()}
     if not (total := sum(counts.values())):
         return "No response was graded."

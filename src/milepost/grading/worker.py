@@ -67,7 +67,7 @@ class UsersFunction:
         self.is_async = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
     def __call__(self, attempts: list[Attempt]) -> list[Grade | Exception]:
-        """Only an async function runs on the loop, as a plain one may start a loop of its own."""
+        """Grade a batch. Only an async function runs on the loop, as a plain one may start a loop of its own."""
         results = [self._guarded(attempt, self._call) for attempt in attempts]
         if waiting := {
             n: self.loop.create_task(self._await(r)) for n, r in enumerate(results) if inspect.isawaitable(r)

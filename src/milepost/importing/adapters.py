@@ -19,7 +19,10 @@ _PROJECTIONS = {
 
 
 def put_lora(ledger: Ledger, rank: int, alpha: float, name: str, config: dict[str, Any]) -> None:
-    """`name` is the setting that lists the targets. In a mixture, the MLP's names also reach the experts."""
+    """Set up LoRA.
+
+    `name` is the setting that lists the targets. In a mixture, the MLP's names also reach the experts.
+    """
     modules = re.findall(r"[\w.*-]+", " ".join(ledger.words(name) or ["all-linear"]))
     adapted = {part for each in modules for part in _PROJECTIONS.get(each, {each.removesuffix("_proj")})}
     targets = [group for group, parts in _GROUPS.items() if parts <= adapted]

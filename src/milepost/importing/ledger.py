@@ -28,11 +28,11 @@ class Ledger:
         self.unread = dict.fromkeys(self.given)
 
     def names(self, pattern: str) -> list[str]:
-        """Those not yet read."""
+        """Return the names that match and have not been read."""
         return [name for name in self.unread if fnmatchcase(name, pattern)]
 
     def either(self, *names: str) -> str:
-        """Of several names for one setting, the first that is given."""
+        """Return the first that is given of several names for one setting."""
         first, *others = [name for name in names if name in self.given] or names[:1]
         for name in others:
             if self.words(name) != self.given[first]:
@@ -51,14 +51,14 @@ class Ledger:
         return None if words[0] in ("null", "None") else words[0]
 
     def value(self, name: str, default: Any = None) -> Any:
-        """Typed. A flag without a value is true, and one with several is a list."""
+        """Return a setting with its type. A flag without a value is true, and one with several is a list."""
         if (words := self.words(name)) is None:
             return default
         values = [_parse(word, name) for word in words] or [True]
         return values[0] if len(values) == 1 else values
 
     def number(self, name: str, default: Any = None) -> Any:
-        """Null stands for the default."""
+        """Return a number. Null stands for the default."""
         if (value := self.value(name)) is None:
             return default
         if type(value) not in (int, float) or not math.isfinite(value):
@@ -72,7 +72,7 @@ class Ledger:
         return value or default
 
     def limit(self, name: str) -> Any:
-        """A count, for which 0 and -1 stand for none."""
+        """Return a count, for which 0 and -1 stand for none."""
         return self.count(name) if self.number(name, 0) > 0 else None
 
     def switch(self, name: str, default: bool = False) -> bool:
@@ -81,7 +81,7 @@ class Ledger:
         return value
 
     def mapping(self, name: str) -> dict[str, Any]:
-        """A mapping may be given whole, key by key, or both."""
+        """Return a mapping, which may be given whole, key by key, or both."""
         if not isinstance(found := self.value(name) or {}, dict):
             raise UserError(f"{self.shown(name)}: this takes a mapping.")
         for below in self.names(f"{name}.*"):
@@ -109,12 +109,12 @@ class Ledger:
             self.origins[keys] = self.shown(name) if name in self.given else f"The default of {name}"
 
     def carry(self, table: dict[str, tuple[str, Any]], prefix: str = "") -> None:
-        """Numbers that mean the same on both sides: by name, the recipe's path and the source's default."""
+        """Copy the numbers that mean the same on both sides. `table` has each one's path here and default there."""
         for name, (path, default) in table.items():
             self.put(path, self.number(prefix + name, default), prefix + name)
 
     def choose(self, name: str, default: Any, choices: dict[Any, Any]) -> Any:
-        """Our word for the source's. None, with the setting left out, if we have no such thing."""
+        """Return our word for the source's. None, with the setting left out, if we have no such thing."""
         value = self.value(name, default)
         if isinstance(value, list | dict) or value not in choices:
             self.leave_out(name, f"Milepost has only {' and '.join(map(str, choices))}, not {value}.")
@@ -122,18 +122,24 @@ class Ledger:
         return choices[value]
 
     def require(self, name: str, default: Any, ours: Any, why: str) -> None:
-        """For a setting of which Milepost has one value."""
+        """Leave out a setting unless it has the one value that Milepost has."""
         if self.value(name, default) != ours:
             self.leave_out(name, why)
 
     def pass_over(self, why: str, *patterns: str) -> None:
-        """Settings that cannot change what is learnt, or whose effect Milepost has anyway."""
+        """Note as needless the settings that cannot change what is learnt, or whose effect Milepost has anyway."""
         for pattern in patterns:
             for name in self.names(pattern):
                 if len(self.words(name) or ()) > 1:
                     self.leave_out(name, "It has more values than it takes.")
                 else:
                     self.needless.setdefault(why, []).append(name)
+
+    def needed(self, name: str, value: Any) -> Any:
+        """Return the value of a setting that has no default."""
+        if value is None:
+            raise UserError(f"{self.origin} needs {name}, and so does the recipe.")
+        return value
 
     def leave_out(self, name: str, why: str) -> None:
         self.unread.pop(name, None)
@@ -150,7 +156,7 @@ class Ledger:
         return " ".join([name, *values]) if name.startswith("--") else "=".join([name, *values])
 
     def refused(self, allowed: list[str]) -> list[str]:
-        """What was left out without leave. A pattern may have wildcards, and needs no dashes."""
+        """Return what was left out and is not `allowed`. A pattern may have wildcards, and needs no dashes."""
         patterns = [_plain(pattern.partition("=")[0]) for pattern in allowed]
         return [
             name for name in self.left_out if not any(fnmatchcase(_plain(name), each) for each in patterns)
@@ -162,7 +168,10 @@ def _plain(name: str) -> str:
 
 
 def _parse(word: str, name: str) -> Any:
-    """YAML reads Hydra's values and JSON, once a mapping's colons have a space. Anything else is text."""
+    """Give a word its type.
+
+    YAML reads Hydra's values and JSON, once a mapping's colons have a space. Anything else is text.
+    """
     if word.startswith("{"):
         word = re.sub(r"""("[^"]*"|'[^']*')|([{,]\s*\w+:)""", lambda match: match[1] or f"{match[2]} ", word)
     elif not re.fullmatch(r"\[.*\]|[-+.\deE_]+|true|false|null", word, re.IGNORECASE | re.DOTALL):

@@ -26,7 +26,7 @@ _KERNELS = (
 
 
 def put_layout(ledger: Ledger, name: Spelling, *, experts: bool, sequence: bool) -> None:
-    """`sequence` is the source's default. Megatron's expert TP is TP unless it is stated."""
+    """Set the parallel layout. `sequence` is the source's default. Megatron's expert TP is TP unless it is stated."""
     sizes = {key: ledger.count(name(field), 1) for field, key in _LAYOUT.items()}
     sizes["etp"] = ledger.count(name("expert_tensor_parallel_size"), sizes["tp"])
     if not experts and sizes["ep"] == 1:
@@ -37,7 +37,7 @@ def put_layout(ledger: Ledger, name: Spelling, *, experts: bool, sequence: bool)
 
 
 def put_model_settings(ledger: Ledger, name: Spelling, *, dropout: float) -> None:
-    """`dropout` is the source's default."""
+    """Translate the settings of Megatron's model. `dropout` is the source's default."""
     if ledger.choose(name("recompute_granularity"), None, {"full": True, "selective": False, None: False}):
         ledger.put("train.recompute", True)
         for field, ours in (("recompute_method", "uniform"), ("recompute_num_layers", 1)):

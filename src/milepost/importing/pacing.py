@@ -8,7 +8,7 @@ _RESAMPLE = 8
 
 
 def put_updates(ledger: Ledger, whole: int, name: str, default: int, unit: str) -> int:
-    """`name` says how much of a rollout's `whole` one optimiser step takes."""
+    """Set the updates a step, and return them. `name` says how much of a rollout's `whole` one optimiser step takes."""
     updates, rest = divmod(whole, share := ledger.count(name, default))
     if rest:
         raise UserError(
@@ -19,7 +19,7 @@ def put_updates(ledger: Ledger, whole: int, name: str, default: int, unit: str) 
 
 
 def put_saving(ledger: Ledger, steps: int | None, every: int | None, keep: int | None) -> None:
-    """Unless told otherwise, the sources save nothing on the way, and delete no checkpoint."""
+    """Set how often to save. Unless told otherwise, the sources save nothing on the way, and delete no checkpoint."""
     ledger.put("train.save_every", every or steps or NEVER)
     saves = -(-steps // every) if steps and every else None
     if keep or (saves and saves > 2):
@@ -41,7 +41,7 @@ def put_endless_resampling(ledger: Ledger, name: str) -> None:
 
 
 def put_engine_nodes(ledger: Ledger, serving: int, name: str) -> None:
-    """`serving` is the number of devices that only sample."""
+    """Give the engines whole nodes for their `serving` devices."""
     devices = ledger.settings["cluster"]["devices"]
     ledger.put("rollout.nodes", nodes := -(-serving // devices))
     if serving % devices:

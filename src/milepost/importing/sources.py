@@ -12,7 +12,7 @@ from milepost.recipe.problems import SHORT_NAMES
 
 
 def put_model(ledger: Ledger, path: str, name: str, section: str = "model") -> dict[str, Any]:
-    """Returns as much of the model's config as is known here."""
+    """Set a model's source, and return as much of its config as is known here."""
     folder, known = Path(path).expanduser(), _shipped_models().get(Path(path).name)
     if (folder / CONFIG).is_file():
         ledger.put(f"{section}.source", str(folder.absolute()), name)
@@ -26,7 +26,10 @@ def put_model(ledger: Ledger, path: str, name: str, section: str = "model") -> d
 
 
 def data_source(ledger: Ledger, path: str, split: str) -> str:
-    """A file that is here stays. One that is absent and named as a public set is taken for that set."""
+    """Return a recipe's source for a file.
+
+    A file that is here stays. One that is absent and named as a public set is taken for that set.
+    """
     file = Path(path).expanduser()
     if file.exists():
         return str(file.absolute())

@@ -19,7 +19,7 @@ _WIDTH = 110
 
 
 def translate(arguments: Sequence[str], allowed: Sequence[str] = ()) -> Ledger:
-    """`allowed` has the names, or patterns, of the settings that may be left out."""
+    """Translate a command's arguments. `allowed` has the names, or patterns, of the settings that may be left out."""
     command = read_command(arguments)
     if command.is_hydra:
         verl.read(ledger := Ledger(overrides(command.words), "verl"), command.program)
@@ -50,7 +50,7 @@ def translate(arguments: Sequence[str], allowed: Sequence[str] = ()) -> Ledger:
 
 
 def as_yaml(ledger: Ledger) -> str:
-    """The recipe, under comments that account for every setting which is not in it."""
+    """Return the recipe, under comments that account for every setting which is not in it."""
     parts = {
         "LEFT OUT, so the run differs from the script's": _left_out(ledger, list(ledger.left_out)),
         "To check": list(dict.fromkeys(ledger.notes)),
@@ -79,7 +79,7 @@ def _left_out(ledger: Ledger, names: list[str]) -> list[str]:
 
 
 def _stated(recipe: BaseModel) -> dict[str, Any]:
-    """A recipe states only what differs from the defaults."""
+    """Return the settings that differ from the defaults."""
     return {
         key: value
         for key, value in recipe.model_dump(mode="json", exclude_defaults=True).items()

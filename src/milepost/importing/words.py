@@ -72,7 +72,7 @@ def read_command(arguments: Sequence[str]) -> Command:
 
 
 def flags(words: list[str]) -> Given:
-    """As argparse reads them. Dashes and underscores are alike."""
+    """Read flags as argparse does. Dashes and underscores are alike."""
     starts = [index for index, word in enumerate(words) if word.startswith("--")]
     if starts[0]:
         raise UserError(f"{words[0]!r} is not a flag, and follows none.")
@@ -85,7 +85,7 @@ def flags(words: list[str]) -> Given:
 
 
 def overrides(words: list[str]) -> Given:
-    """As Hydra reads them. Its own flags keep their dashes."""
+    """Read overrides as Hydra does. Its own flags keep their dashes."""
     rest = iter(words)
     for word in rest:
         if word.startswith("--"):
@@ -98,7 +98,7 @@ def overrides(words: list[str]) -> Given:
 
 
 def _split(text: str) -> list[str]:
-    """shlex knows quotes, but not where a comment starts, a line goes on, or a command ends."""
+    """Split a script into words. shlex knows quotes, but not comments, continued lines or a command's end."""
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     if _END in text:
         raise UserError("The arguments are not UTF-8 text. Save them as UTF-8.")
@@ -116,7 +116,10 @@ def _outside_quotes(text: str, pattern: str, replacement: str) -> str:
 
 
 def _later_commands(words: list[str]) -> list[str]:
-    """Their names. A `tee` does no harm, but a second launch, or settings cut off by a `;`, would be lost."""
+    """Return the names of the commands that follow.
+
+    A `tee` does no harm, but a second launch, or settings cut off by a `;`, would be lost.
+    """
     starts = [index for index, word in enumerate(words) if word == _END]
     commands = [words[start + 1 : end] for start, end in pairwise([*starts, len(words)]) if end > start + 1]
     for command in commands:
@@ -129,7 +132,7 @@ def _later_commands(words: list[str]) -> list[str]:
 
 
 def _after_the_program(words: list[str]) -> int:
-    """Where the arguments start, after such as `ray job submit ... -- python3 train.py`."""
+    """Return where the arguments start, after such as `ray job submit ... -- python3 train.py`."""
     if not words or words[0].startswith("--") or _OVERRIDE.fullmatch(words[0]):
         return 0
     for index, (before, word) in enumerate(pairwise(["", *words])):

@@ -15,7 +15,7 @@ _SIGNS = (
 
 
 def signs_of_life(folder: Path) -> dict[Path, int]:
-    """It changes whenever the job gets on. It is compared with itself, so no two clocks need agree."""
+    """Return times that change as the job gets on. They are compared with themselves, not with a clock."""
     times = {}
     for path in (path for pattern in _SIGNS for path in folder.glob(pattern)):
         with suppress(FileNotFoundError):
@@ -24,6 +24,6 @@ def signs_of_life(folder: Path) -> dict[Path, int]:
 
 
 def work_kept(folder: Path) -> str:
-    """It changes whenever a restart would have less left to do."""
+    """Return a text that changes whenever a restart would have less left to do."""
     saved = sorted(path.parent.name for path in folder.glob(f"checkpoints/step*/{MANIFEST}"))
     return " ".join([*saved, *(str(path.stat().st_size) for path in folder.glob("responses.jsonl"))])

@@ -38,7 +38,7 @@ class Launch:
     """Whether the allocation is a batch job of our own."""
 
     def run(self) -> int:
-        """The command's exit status."""
+        """Run the command, restarting it where that can help, and return its exit status."""
         self._check_size()
         while (status := self._attempt()) not in _FINAL and self.watch is not None:
             if status == Interrupted.exit_status and not self.requeue:
@@ -131,7 +131,7 @@ class Launch:
 
 
 def read_hostfile(path: Path) -> list[str]:
-    """One machine a line. What follows its name, such as MPI's `slots=8`, is ignored, and so is a repeat."""
+    """Read one machine a line. What follows its name, such as MPI's `slots=8`, and repeats are ignored."""
     lines = path.read_text(encoding="utf-8-sig").splitlines()
     hosts = list(dict.fromkeys(words[0] for line in lines if (words := line.partition("#")[0].split())))
     if odd := [host for host in hosts if not re.fullmatch(r"[\w.@-]+", host)]:

@@ -30,7 +30,7 @@ class Rendezvous:
         write_atomically(self.path / name, text)
 
     def read(self, name: str) -> str | None:
-        """Listing the folder makes NFS forget that the file was missing a moment ago."""
+        """Return a posted text, if any. Listing the folder makes NFS forget that the file was just missing."""
         return (self.path / name).read_text() if name in self.names() else None
 
     def names(self) -> set[str]:

@@ -16,7 +16,7 @@ from milepost.recipe.section import Count, Positive, Section, Whole
 
 
 def _as_text(value: Any) -> Any:
-    """A whole number keeps its digits. A decimal such as 12.10 would not, so it must be quoted."""
+    """Turn a whole number into text. A decimal such as 12.10 would lose a digit, so it must be quoted."""
     if isinstance(value, str):
         return os.path.expandvars(os.path.expanduser(value))  # noqa: PTH111
     return str(value) if type(value) is int else value
@@ -113,7 +113,7 @@ class Site(Section):
         return bool(self.container) or any(flag.startswith("--container") for flag in self.srun)
 
     def milepost(self) -> list[str]:
-        """The `milepost` command on a node, once inside the container."""
+        """Return the `milepost` command on a node, once inside the container."""
         if self.python and not self.in_container:
             return [str(Path(self.python).absolute()), "-P", "-m", "milepost"]
         return [self.python or ("python" if self.in_container else sys.executable), "-P", "-m", "milepost"]
@@ -133,7 +133,7 @@ class Site(Section):
         return ["bash", "--login", "-c", "\n".join([*lines, f"exec {shlex.join(command)}"])]
 
     def cpu_job(self) -> dict[str, Any]:
-        """The resources of Snakemake's Slurm plugin."""
+        """Return a CPU job's resources, as Snakemake's Slurm plugin takes them."""
         shared = {
             "slurm_account": self.account,
             "runtime": self.time_limit_minutes,
@@ -143,7 +143,10 @@ class Site(Section):
         return shared | {"slurm_partition": self.cpu_partition, "mem_mb": round(self.memory_gb * 1000)}
 
     def launched_job(self, nodes: int, gpus: int) -> dict[str, Any]:
-        """With the key `mpi` the plugin leaves `srun` to us. It refuses a true value for a single task."""
+        """Return the resources of a job that takes devices.
+
+        With the key `mpi` the plugin leaves `srun` to us. It refuses a true value for a single task.
+        """
         flags = [
             "--ntasks-per-node=1",
             f"--signal=USR1@{round(60 * self.save_minutes)}",

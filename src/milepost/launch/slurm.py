@@ -30,7 +30,7 @@ class Allocation:
 
 
 def live_jobs() -> list[Job]:
-    """The user's waiting and running jobs that were submitted from the working directory."""
+    """Return the user's waiting and running jobs that were submitted from the working directory."""
     if not shutil.which("squeue"):
         return []
     lines = _run(

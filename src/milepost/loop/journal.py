@@ -48,7 +48,7 @@ class Journal:
             self.wandb.finish(exit_code=int(kind is not None))
 
     def begin(self, step: int, history: list[dict[str, Any]], nodes: Nodes) -> None:
-        """`history` is the checkpoint's. Lines past it are dropped, as those steps will be taken again."""
+        """Start from the checkpoint's `history`. Later lines are dropped, as those steps are taken again."""
         self.history = history
         with suppress(
             UserError
@@ -131,6 +131,6 @@ def _untimed(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _line(row: dict[str, Any]) -> str:
-    """JSON has no NaN."""
+    """Return a row as a line of JSON, with null for what is not finite."""
     finite = {name: value if value is None or math.isfinite(value) else None for name, value in row.items()}
     return json.dumps(finite) + "\n"

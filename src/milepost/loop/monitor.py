@@ -28,7 +28,7 @@ class Monitor:
 
     @contextmanager
     def training(self, step: int, metrics: dict[str, Any]) -> Iterator[None]:
-        """Around a step's passes. It adds `tflops` to the metrics."""
+        """Time and profile the passes that run inside it, and add `tflops` to the metrics."""
         profile = self.recipe.profile
         profiled = range(profile.first_step, profile.first_step + profile.steps) if profile else range(0)
         if profile and step in profiled and not self.profiling:

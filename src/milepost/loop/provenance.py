@@ -13,7 +13,7 @@ FORMAT = 1
 
 
 def record_attempt(run: RunFolder, step: int, nodes: Nodes, devices: int = 1) -> None:
-    """`devices` are those of each node."""
+    """Add this start to `attempts.jsonl`. `devices` are those of each node."""
     attempt = {
         "format": FORMAT,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -30,7 +30,7 @@ class Saved:
     """What the loop needs besides the trainer's state, such as its place in the data."""
 
     def history(self) -> list[dict[str, Any]]:
-        """The metrics of every step up to this one."""
+        """Return the metrics of every step up to this one."""
         return RunFolder(self.folder).read_metrics()
 
 
@@ -40,7 +40,7 @@ class Saves:
     def __init__(
         self, run: RunFolder, trainer: TrainerGroup, train: Train, hf: Path, template: str | None = None
     ) -> None:
-        """`template` is the file of a chat template that takes the place of the model's."""
+        """Describe the model for its checkpoints. `template` is a chat template in place of its own."""
         self.run, self.trainer, self.train, self.hf = run, trainer, train, hf
         self.description = with_config(read_description(hf))
         if template:
@@ -130,7 +130,7 @@ class Saves:
                 self.commit(wait=True)
 
     def keep_written(self, kind: type[BaseException] | None, *_: object) -> None:
-        """On the way out, finish a save in the background. Only after these faults are the ranks known to be idle."""
+        """Finish a save in the background on the way out. Only after these faults are the ranks idle."""
         if kind in (GuardError, UserError):
             with suppress(MilepostError):
                 self.commit(wait=True)
@@ -177,7 +177,10 @@ class Saves:
             raise UserError(f"{folder} is damaged: {damage}.")
 
     def _damage(self, folder: Path) -> str | None:
-        """Not by `Manifest.read`: a later format is no damage, and `load` refuses it with nothing moved."""
+        """Say what is wrong with a checkpoint, if anything.
+
+        Not by `Manifest.read`: a later format is no damage, and `load` refuses it with nothing moved.
+        """
         try:
             expected = Manifest.model_validate_json((folder / MANIFEST).read_bytes()).outputs
         except ValueError:
@@ -192,7 +195,7 @@ class Saves:
 
 
 def _remove(folder: Path) -> None:
-    """The manifest goes first, so that a half-removed checkpoint does not look whole."""
+    """Remove a checkpoint, its manifest first, so that a half-removed one does not look whole."""
     if folder.exists():
         (folder / MANIFEST).unlink(missing_ok=True)
         shutil.rmtree(folder)

@@ -14,7 +14,7 @@ FINISH_SECONDS = 120
 
 
 def start_wandb(run: RunFolder, recipe: Training) -> Any:
-    """The same W&B run at every start, or None when neither the recipe nor `WANDB_PROJECT` names a project."""
+    """Join the same W&B run at every start. None if neither the recipe nor `WANDB_PROJECT` names a project."""
     settings = recipe.logging.wandb
     if settings is None and not os.environ.get("WANDB_PROJECT"):
         return None
@@ -50,7 +50,7 @@ def start_wandb(run: RunFolder, recipe: Training) -> Any:
 
 
 def start_tensorboard(run: RunFolder, step: int) -> Any:
-    """Steps after `step` that an earlier start logged are hidden, as they will be taken again."""
+    """Open the log, hiding what an earlier start wrote after `step`, as that is taken again."""
     from torch.utils.tensorboard import SummaryWriter
 
     return SummaryWriter(str(run.path / "tensorboard"), purge_step=step + 1, flush_secs=10)

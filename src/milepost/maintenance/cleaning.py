@@ -160,12 +160,12 @@ def _is_busy(run: RunFolder) -> bool:
 
 
 def _ends(run: RunSteps) -> set[int]:
-    """A run whose `steps` were set back has the only copy of later weights in its newest checkpoint."""
+    """Return the steps that must be exported: the last, and the newest if `steps` was set back."""
     return {run.recipe.train.steps, max([run.recipe.train.steps, *run.folder.saved_steps()])}
 
 
 def _is_finished(run: RunSteps) -> bool:
-    """One that was stopped early is meant to go on."""
+    """Say whether the run has reached and exported its end. One that was stopped early has not."""
     return all(
         run.folder.trained(step).exists() and step in run.folder.exported_steps() for step in _ends(run)
     )

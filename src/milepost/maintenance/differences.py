@@ -11,7 +11,7 @@ from milepost.store import Manifest, RunFolder
 
 
 def differences(runs: list[RunFolder]) -> list[dict[str, Any]]:
-    """For each run, its value of the settings that count towards an ID and are not the same in all."""
+    """Return each run's value of the settings that count towards an ID and are not the same in all."""
     tables, counted = {}, set[str]()
     for run in runs:
         try:

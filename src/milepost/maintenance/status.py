@@ -64,7 +64,7 @@ def run_folders(results: Path) -> list[RunFolder]:
 
 
 def live_jobs(*, strict: bool) -> list[slurm.Job]:
-    """None where Snakemake has never used Slurm."""
+    """Return the jobs that wait or run. Slurm is asked only where Snakemake has used it."""
     try:
         return slurm.live_jobs() if (Path(".snakemake") / "slurm_logs").exists() else []
     except MilepostError as error:
@@ -148,7 +148,7 @@ def _name(run: RunFolder) -> str:
 
 
 def _failed_step(run: RunFolder) -> str | None:
-    """Of the steps besides training. Snakemake removes such a step's log when it starts it again."""
+    """Say why a step other than training failed. Snakemake removes its log when it starts it again."""
     for log in sorted(run.logs.glob("*.log"), key=lambda log: -log.stat().st_mtime):
         if log.name.startswith(_STEPS) and (cause := read_cause(log)):
             return f"{log.stem}: {cause}" if log.stat().st_mtime >= run.recipe.stat().st_mtime else None

@@ -28,7 +28,7 @@ def interface_of(address: str) -> str:
 
 
 def own_address(interface: str | None) -> str:
-    """Of an interface or, without one, of the host's name."""
+    """Return the address of an interface or, without one, of the host's name."""
     if interface is None:
         return socket.gethostbyname(socket.gethostname())
     known = psutil.net_if_addrs()
@@ -41,12 +41,12 @@ def own_address(interface: str | None) -> str:
 
 
 def listen(address: str) -> socket.socket:
-    """A socket that listens on a free port of this one address."""
+    """Return a socket that listens on a free port of this one address."""
     return socket.create_server((address, 0), backlog=4096)
 
 
 def free_ports(address: str, count: int) -> int:
-    """The first of `count` consecutive ports that are free now.
+    """Return the first of `count` consecutive ports that are free now.
 
     While this process lives, no other call on this node gets them, in this job or another.
     """

@@ -8,7 +8,7 @@ from milepost.network.addresses import listen
 
 
 def serve_store(address: str, timeout: timedelta) -> TCPStore:
-    """On a free port of this one address. torch by itself would listen on every interface."""
+    """Serve a store on a free port of this one address. torch by itself would listen on every interface."""
     with listen(address) as socket:
         port = socket.getsockname()[1]
         return TCPStore(

@@ -48,7 +48,7 @@ class Part:
 
 
 def find_set(path: Path) -> Path | None:
-    """An indexed pair may be named by its prefix or by either file."""
+    """Return the set at a path, if any. An indexed pair may be named by its prefix or by either file."""
     prefix = path.with_suffix("") if path.suffix in _INDEXED else path
     found = [suffix for suffix in _INDEXED if Path(f"{prefix}{suffix}").is_file()]
     if len(found) == 1:

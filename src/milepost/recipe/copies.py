@@ -97,7 +97,7 @@ class _Copies:
             self._check_listing(Path(arguments[0]), sys._getframe().f_back)
 
     def _check_listing(self, folder: Path, frame: FrameType | None) -> None:
-        """A copy has only some of its folder's files, so a listing would silently give another reward."""
+        """Refuse to list a copy's folder. It has only some of the files, and would give another reward."""
         while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LISTERS:
             frame = frame.f_back
         if frame is None or frame.f_code.co_filename not in self.hashes:
@@ -159,7 +159,7 @@ def _unload(names: list[str]) -> None:
 
 
 def _is_bare_package(name: str) -> bool:
-    """One without code is the same in every copy, and other parts of the program may be using it."""
+    """Say whether a package has no code. It is then the same in every copy, and others may be using it."""
     if not hasattr(module := sys.modules[name], "__path__"):
         return False
     file = Path(getattr(module, "__file__", None) or "")

@@ -67,7 +67,7 @@ def _parse(source: str | bytes, where: str) -> tuple[Any, dict[Keys, int]]:
 
 
 def _key_lines(root: yaml.Node, where: str) -> dict[Keys, int]:
-    """Also refuses a repeated key, of which YAML would silently keep the last, and runaway aliases."""
+    """Return each key's line. Refuse a repeated key, of which YAML would keep the last, and runaway aliases."""
     lines: dict[Keys, int] = {}
     pending: list[tuple[Keys, yaml.Node]] = [((), root)]
     for keys, node in pending:

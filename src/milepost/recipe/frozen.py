@@ -28,7 +28,7 @@ def read_frozen(run: RunFolder) -> AnyRecipe:
 
 
 def _with_recorded_hashes(recipe: AnyRecipe, run: RunFolder) -> AnyRecipe:
-    """A recipe that was frozen without pins gets them from the run's manifests."""
+    """Give a recipe that was frozen without pins those in the run's manifests."""
     unpinned = [each for each in references(recipe) if each.is_local and not pinned_hash(recipe, each)]
     recorded = Manifest.read(run.record).inputs if unpinned and run.record.exists() else {}
     recipe = with_pins(

@@ -27,7 +27,7 @@ their hashes of then, so that editing those files renames no run."""
 
 
 def load_function(spec: str) -> Callable[..., Any]:
-    """The function named by `module:function` or `file.py:function`."""
+    """Import the function named by `module:function` or `file.py:function`."""
     name = spec.rpartition(":")[2]
     file = function_file(spec)
     root, module_name = import_root(file)
@@ -50,7 +50,7 @@ def load_function(spec: str) -> Callable[..., Any]:
 
 
 def function_file(spec: str) -> Path:
-    """The file that defines a function, under the working directory or among the installed packages."""
+    """Return the file that defines a function, under the working directory or among the installed packages."""
     module = spec.rpartition(":")[0]
     if (file := module_path(module)).is_file():
         return file.resolve()
@@ -68,7 +68,7 @@ def module_path(module: str) -> Path:
 
 
 def hash_function(spec: str) -> str:
-    """A hash of the function's name, its file, and the user's other files that this one imports or names."""
+    """Return a hash of the function's name, its file, and the user's other files that this one imports or names."""
     hashes = {hash_contents(path) for path in function_files(spec).values()}
     root, module = import_root(function_file(spec))
     if module.startswith("milepost.") and root.name != "site-packages":
@@ -77,7 +77,7 @@ def hash_function(spec: str) -> str:
 
 
 def function_files(spec: str) -> dict[Path, Path]:
-    """A function's file and the user's other files that it needs, by their paths as they are imported."""
+    """Return a function's file and the user's other files that it needs, by their paths as they are imported."""
     return _code_of(function_file(spec)).files
 
 

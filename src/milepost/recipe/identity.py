@@ -20,7 +20,7 @@ ID_LENGTH = 12
 
 
 def run_record(recipe: Training) -> Manifest:
-    """The settings and input hashes that determine the result of a pinned recipe.
+    """Return the settings and input hashes that determine the result of a pinned recipe.
 
     Only settings that differ from their defaults count, so a release that adds one keeps every ID.
     """
@@ -53,7 +53,7 @@ def run_id(recipe: Training) -> str:
 
 
 def eval_key(recipe: Posttraining, name: str) -> str:
-    """The folder name of an evaluation set within a run. Another protocol or other problems change it."""
+    """Return the folder name of an evaluation set within a run. Another protocol or other problems change it."""
     protocol = _differences(recipe.eval[name])
     for reference in references(recipe):
         if reference.keys[:2] == ("eval", name):
@@ -104,7 +104,7 @@ def _hash_now(recipe: Training, reference: Reference) -> str:
 
 
 def hash_tokenizer_files(path: Path) -> str:
-    """The files beside a tokenizer.json name its end token and its chat template."""
+    """Hash a tokenizer, with the files beside it that name its end token and its chat template."""
     folder = path if path.is_dir() else path.parent
     own = sorted(folder.glob("tokenizer*")) if path.is_dir() else [path]
     beside = [folder / name for name in ("tokenizer_config.json", "chat_template.jinja")]

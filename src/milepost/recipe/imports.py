@@ -36,7 +36,7 @@ class Code:
 
 
 def is_installed(path: Path) -> bool:
-    """Whether a file belongs to Python, Milepost or a package. One installed as editable is the user's own."""
+    """Say whether a file belongs to Python, Milepost or a package. One installed as editable is the user's own."""
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(
         map(path.resolve().is_relative_to, _INSTALLED)
     )

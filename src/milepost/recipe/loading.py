@@ -43,7 +43,7 @@ _OF_THE_SOURCE = {
 
 
 def load_recipe(name: str | Path, overrides: Sequence[str] = (), folders: Sequence[Path] = ()) -> AnyRecipe:
-    """`name` is a YAML file, or a recipe in `folders`, `config/recipes` or among those shipped.
+    """Load a YAML file, or a recipe by its name in `folders`, `config/recipes` or among those shipped.
 
     One cell of a sweep is named RECIPE.CELL.
     """
@@ -59,7 +59,7 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = (), folders: Sequen
 def load_cells(
     name: str, overrides: Sequence[str] = (), folders: Sequence[Path] = ()
 ) -> dict[str, AnyRecipe]:
-    """The cells of a sweep by their names, or else the one recipe by its own."""
+    """Return the cells of a sweep by their names, or else the one recipe by its own."""
     path = find_recipe(name, folders)
     draft = _Draft.read(path, overrides, folders)
     found = {}
@@ -110,7 +110,7 @@ class _Draft:
         self.settings = _merge(self.settings, value)
 
     def finish(self, waiting: tuple[Path, ...] = ()) -> AnyRecipe:
-        """`waiting` are the recipes that start from this one's result."""
+        """Check the settings, and return the recipe. `waiting` are the recipes that start from this one's result."""
         kind = kind_of(self.settings)
         try:
             recipe = resolve_references(kind.model_validate(self.settings), self.homes)
@@ -145,12 +145,12 @@ def dump_recipe(recipe: Training) -> str:
 
 
 def list_recipes(folders: Sequence[Path] = ()) -> dict[str, Path]:
-    """Every recipe by name. One in an earlier folder hides one of the same name in a later folder."""
+    """Return every recipe by name. One in an earlier folder hides one of the same name in a later folder."""
     return {path.stem: path for path in reversed(_candidates(folders))}
 
 
 def find_recipe(name: str, folders: Sequence[Path] = (), child: Path | None = None) -> Path:
-    """The file of a recipe. `child` is the file that extends it, which may have the same name."""
+    """Return the file of a recipe. `child` is the file that extends it, which may have the same name."""
     if _is_path(name):
         path = (child.parent if child else Path()) / Path(name).expanduser()
         if not path.is_file():
@@ -176,7 +176,7 @@ def _candidates(folders: Sequence[Path]) -> list[Path]:
 
 
 def _lineage(path: Path, folders: Sequence[Path]) -> list[Document]:
-    """The recipe at `path` and those that it extends, the most basic first."""
+    """Return the recipe at `path` and those that it extends, the most basic first."""
     documents = [Document.read(path)]
     while (parent := documents[0].settings.pop("extends", None)) is not None:
         if not isinstance(parent, str):
@@ -189,7 +189,7 @@ def _lineage(path: Path, folders: Sequence[Path]) -> list[Document]:
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any], keys: Keys = ()) -> dict[str, Any]:
-    """Mappings merge key by key. `null` removes an evaluation set, a source, a part of a reward or a sweep's line."""
+    """Merge mappings key by key. `null` removes an evaluation set, a source, a part of a reward or a sweep's line."""
     merged = dict(base) if keys else without_other_kind(base, changes)
     for one, other in (("mix", "data"), ("data", "mix")) if not keys else ():
         is_whole = isinstance(given := changes.get(one), dict) and (one == "mix" or "source" in given)

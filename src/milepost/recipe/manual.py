@@ -29,7 +29,7 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 
 
 def json_schema() -> dict[str, Any]:
-    """No key is required, as a recipe may inherit it."""
+    """Return the schema of a recipe. No key is required, as a recipe may inherit it."""
     kinds = (Recipe, Sft, Pretraining)
     _, schema = models_json_schema([(kind, "validation") for kind in kinds])
     definitions = schema["$defs"]

@@ -14,7 +14,7 @@ BYTES = "bytes"
 
 
 def _three(value: Any) -> Any:
-    """Megatron's scripts write "969,30,1"."""
+    """Read three shares, which Megatron's scripts write as "969,30,1"."""
     shares = re.split(r"[,/\s]+", value.strip()) if isinstance(value, str) else value
     return [*shares, *[0] * (3 - len(shares))] if isinstance(shares, list) else shares
 

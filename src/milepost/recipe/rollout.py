@@ -12,7 +12,7 @@ MAX_AHEAD = 64
 
 
 def _steps(value: Any) -> Any:
-    """1 is `true`, so that both name the same run."""
+    """Check a number of steps ahead. 1 becomes `true`, so that both name the same run."""
     if isinstance(value, int) and not 0 <= value <= MAX_AHEAD:
         raise ValueError(f"should be true, false or a number of steps up to {MAX_AHEAD}")
     return bool(value) if value in (0, 1) else value
@@ -80,7 +80,7 @@ class Rollout(Section):
         return self.ahead > 1
 
     def vllm_logprob_problem(self) -> str | None:
-        """Training needs log-probabilities from after the temperature and before truncation."""
+        """Say why vLLM cannot give log-probabilities from after the temperature and before truncation."""
         if self.temperature == 1 or (self.top_p == 1 and self.top_k is None):
             return None
         return (

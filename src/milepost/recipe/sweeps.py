@@ -12,7 +12,7 @@ MAX_CELLS = 1000
 
 
 def cells(sweep: dict[str, Any]) -> dict[str, dict[Keys, Any]]:
-    """Each cell's name and settings.
+    """Return each cell's name and settings.
 
     A list gives the values of one setting, and a mapping is one named cell. Lists and named cells multiply.
     """

@@ -35,7 +35,7 @@ def layers_for(recipe: AnyRecipe) -> int:
 
 
 def shrink(recipe: AnyRecipe, *, on_gpu: bool, depth: int = 1) -> Rehearsal:
-    """The model's layers are a multiple of `depth`."""
+    """Return a small copy of the recipe, whose model has a multiple of `depth` layers."""
     local = Path(recipe.model.source).is_absolute()
     if (config := find_config(recipe, model_reference(recipe).description if local else None)) is None:
         raise UserError(
@@ -89,7 +89,7 @@ def check_gradients(run: RunFolder) -> str:
 
 
 def _shrink_layout(settings: dict[str, Any]) -> int:
-    """Every kind of parallelism that is used gets size 2. Returns the number of layers that this needs."""
+    """Give size 2 to each kind of parallelism that is used. Return the layers that this needs."""
     parallel, cluster = settings["parallel"], settings["cluster"]
     has_dp = cluster["nodes"] * cluster["devices"] > parallel["tp"] * parallel["cp"] * parallel["pp"]
     for key in _SIZES:

@@ -30,9 +30,10 @@ class Learner:
         self.own_advantage = load_function(self.algorithm.advantage) if self.algorithm.advantage else None
 
     def learn(self, rollout: Rollout, fresh: Callable[[], list[Example]] | None = None) -> dict[str, float]:
-        """Each update takes the next share of the samples. Per-token figures are of those that ran.
+        """Take a rollout's optimiser steps.
 
-        In a stream, `fresh` gives samples of the present weights, if the rollout has too few to measure the gap.
+        Each update takes the next share of the samples. Per-token figures are of those that ran. In a stream, `fresh`
+        gives samples of the present weights, if the rollout has too few to measure the gap.
         """
         examples = [
             example for index in rollout.kept for example in self._examples(scored_of(rollout.groups[index]))
@@ -76,7 +77,7 @@ class Learner:
         }
 
     def _probe(self, examples: list[Example]) -> dict[str, float]:
-        """When no sample has a gradient none runs, yet the gap must be measured. One group is enough."""
+        """Measure the gap on these examples, for a step in which no sample has a gradient."""
         [examples] = self._with_reference([examples])
         return self.trainer.measure(examples, self._loss(examples)) | {"loss": 0.0}
 

@@ -30,7 +30,7 @@ class PolicyLoss:
     teacher_weight: float = 1.0
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, example: Example) -> dict[str, Tensor]:
-        """Besides the loss, sums over the response's tokens."""
+        """Return a response's loss, and sums over its tokens for the metrics."""
         algorithm, advantage = self.algorithm, example.extras["advantage"]
         given = {
             name: torch.tensor(example.extras[name], device=logprobs.device)

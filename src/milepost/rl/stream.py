@@ -26,7 +26,7 @@ STATE = "stream"
 
 class Stream:
     def __init__(self, sampler: Sampler, engines: Fleet, step: int, state: Mapping[str, Any]) -> None:
-        """`step` and `state` are those of the checkpoint that the run resumes from."""
+        """Go on from the `step` and `state` of the checkpoint that the run resumes from."""
         self.sampler, self.engines, self.recipe = sampler, engines, sampler.recipe
         self.started = step
         """The last step whose episodes have begun."""

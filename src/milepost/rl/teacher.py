@@ -78,7 +78,10 @@ class Teacher:
             )  # Ray's arrays are read-only.
 
     def _readable(self, example: Example) -> Example:
-        """The teacher chooses its own experts, and reads its last row for a padding row that only the student has."""
+        """Fit an example to the teacher.
+
+        It chooses its own experts, and reads its last row for a padding row that only the student has.
+        """
         if (context := self.chat.context) and len(example.tokens) > context:
             raise UserError(
                 f"An episode has {len(example.tokens):,} tokens, and the teacher's context holds {context:,}. "

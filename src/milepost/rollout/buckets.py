@@ -59,7 +59,10 @@ class Bucketer:
     """False for one stage's part, which need not have every tensor."""
 
     def buckets(self, tensors: Tensors) -> Iterator[Bucket]:
-        """A tensor larger than a bucket gets one of its own. A scale stays with its weight."""
+        """Check, quantise and pack the tensors.
+
+        A tensor larger than a bucket gets one of its own. A scale stays with its weight.
+        """
         tensors = _accounted(tensors, expected_shapes(self.model), self.whole)
         model = Architecture.read(self.model)
         if self.fp8:
@@ -93,7 +96,10 @@ def expected_shapes(model: Path) -> dict[str, tuple[int, ...]]:
 def _accounted(
     tensors: Tensors, expected: dict[str, tuple[int, ...]], whole: bool
 ) -> Iterator[tuple[str, Tensor]]:
-    """An engine would sample on with a stale tensor, and SGLang answers "Success" to an unknown one."""
+    """Pass on the model's tensors, each once.
+
+    An engine would sample on with a stale one, and SGLang answers "Success" to an unknown one.
+    """
     due = dict(expected)
     for name, tensor in tensors:
         if (shape := due.pop(name, None)) != tuple(tensor.shape):

@@ -57,7 +57,7 @@ class Completion:
 
 class Engine(Protocol):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Completion]]:
-        """Every request's index and completion, in the order in which they finish."""
+        """Yield every request's index and completion, in the order in which they finish."""
         ...
 
 

@@ -10,7 +10,7 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def further_options(options: dict[str, Any], ours: Collection[str]) -> dict[str, Any]:
-    """`rollout.options`, with underscores in their names. They may not undo what Milepost sets."""
+    """Return `rollout.options`, with underscores in their names. They may not undo what Milepost sets."""
     further = {name.lstrip("-").replace("-", "_"): value for name, value in options.items()}
     for name in further:
         if {name.partition(".")[0], name.removeprefix("no_")} & set(ours):
@@ -19,7 +19,7 @@ def further_options(options: dict[str, Any], ours: Collection[str]) -> dict[str,
 
 
 def words(options: dict[str, Any]) -> list[str]:
-    """A switch that is off is left out."""
+    """Write options as the words of a command line. A switch that is off is left out."""
     line = []
     for name, value in options.items():
         head, dot, keys = name.partition(".")

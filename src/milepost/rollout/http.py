@@ -95,7 +95,7 @@ class Endpoint:
         return msgspec.json.decode(content) if kind == _JSON else None
 
     def _gone(self, route: str, error: Exception) -> EngineGone:
-        """The error's `repr` is left out, as aiohttp's can hold the request's headers, and so the key."""
+        """Describe a failed request without its error's `repr`, which can hold the headers, and so the key."""
         self._raise_if_ours(error)
         return EngineGone(
             f"{self.name} at {self.url} did not answer {route}: {type(error).__name__}: {error}"
@@ -109,7 +109,7 @@ class Endpoint:
             ) from None
 
     def _connect(self, seconds: float) -> closing[HTTPConnection]:
-        """Unlike the larger clients, this one asks no proxy, and reads a reply in one piece."""
+        """Open a connection. Unlike the larger clients, this one asks no proxy, and reads a reply in one piece."""
         connection = HTTPConnection(urlsplit(self.url).netloc, timeout=seconds)
         connection.connect()
         return closing(connection)

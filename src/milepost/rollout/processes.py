@@ -77,7 +77,7 @@ class Processes[C: Endpoint](ABC):
 
     @abstractmethod
     def _programs(self, recipe: Posttraining, folder: Path, site: Site) -> Iterator[Program]:
-        """One for each node."""
+        """Yield the program of each node."""
 
     def running(self) -> bool:
         return all(
@@ -85,7 +85,7 @@ class Processes[C: Endpoint](ABC):
         )
 
     def wait_until_ready(self) -> None:
-        """It is asked before the deadline counts, as it may have been ready for long while the trainer loaded."""
+        """Wait for the server. It is asked before the deadline counts, as it may have long been ready."""
         while not (self.ready or self.client.answers()):
             if not self.running():
                 raise self._failure()

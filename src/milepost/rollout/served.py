@@ -89,9 +89,10 @@ class ServedFleet[C: Endpoint](SessionEngine):
         self.wake()
 
     def open(self, groups: Sequence[Hashable]) -> list[Session]:
-        """A group stays on one attention rank of one engine, whose prefix cache then holds its prompt and its turns.
+        """Open a session for each episode.
 
-        An engine's attention ranks also share a seed, so on two of them a prompt could get the same response.
+        A group stays on one attention rank of one engine, whose prefix cache then holds its prompt and its turns. An
+        engine's attention ranks also share a seed, so on two of them a prompt could get the same response.
         """
         for server in self.servers:
             server.wait_until_ready()
@@ -132,7 +133,7 @@ class ServedFleet[C: Endpoint](SessionEngine):
 
     @abstractmethod
     def _concurrent_requests(self) -> int:
-        """For each engine."""
+        """Return how many requests one engine takes at once."""
 
     @abstractmethod
     async def _generate(
@@ -153,21 +154,21 @@ class ServedFleet[C: Endpoint](SessionEngine):
 
     @abstractmethod
     def _sender(self, servers: list[Processes[C]]) -> Callable[[Tensors], list[C]]:
-        """What runs on the trainer's ranks. On rank 0 it returns the engines that missed the update."""
+        """Return what runs on the trainer's ranks. On rank 0 it returns the engines that missed the update."""
 
     @abstractmethod
     def _end_update(self, server: Processes[C]) -> None:
-        """Afterwards the engine has `self.version`, and has cached nothing of the old weights."""
+        """Finish an update, so that the engine has `self.version` and has cached nothing of the old weights."""
 
     @abstractmethod
     def _checksums(self, client: C) -> set[tuple[str, str]]:
-        """Each tensor's name, with its rank and checksum."""
+        """Return each tensor's name, with its rank and checksum."""
 
     @abstractmethod
     def _randomize_weights(self, client: C) -> None: ...
 
     def _trainer_ranks(self, servers: list[Processes[C]]) -> dict[C, list[int]]:
-        """For each colocated engine, the trainer's rank that shares a device with each of its own."""
+        """Return, for each colocated engine, the trainer's ranks that share its devices."""
         return {s.client: [self.placement.trainer.index(slot) for slot in s.slots] for s in servers}
 
     async def _sample(self, rank: int | None, index: int, request: Request, sampling: Sampling) -> Completion:

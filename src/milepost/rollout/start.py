@@ -21,7 +21,7 @@ from milepost.rollout.vllm.fleet import VllmFleet
 
 
 def start_fleet(nodes: Nodes, placement: Placement, recipe: Posttraining, folder: Path, logs: Path) -> Fleet:
-    """The engines load `folder` in the background."""
+    """Start the recipe's engines, which load `folder` in the background."""
     if recipe.rollout.engine == "sglang":
         return SGLangFleet(nodes, placement, recipe, folder, logs)
     if recipe.rollout.engine == "vllm":
@@ -31,7 +31,7 @@ def start_fleet(nodes: Nodes, placement: Placement, recipe: Posttraining, folder
 
 @contextmanager
 def start_engine(recipe: Posttraining, folder: Path, logs: Path | None = None) -> Iterator[Engine]:
-    """Engines that serve `folder` as it is, with no trainer. Ray is used only where one process is too few."""
+    """Start engines that serve `folder` as it is, with no trainer. Ray is used only where one process is too few."""
     placement, device = Placement.of_evaluation(recipe), recipe.cluster.device
     logs = logs or Path(tempfile.gettempdir()) / f"milepost-engines-{uuid.uuid4().hex[:8]}"
     several_gpus = device != "cpu" and placement.devices > 1 and accelerator(device).count() > 0

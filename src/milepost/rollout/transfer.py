@@ -30,7 +30,7 @@ class HandOver[C: Endpoint](ABC):
     bucketer: Bucketer
 
     def __call__(self, tensors: Tensors) -> list[C]:
-        """On rank 0, returns the engines that missed the update."""
+        """Send the weights. On rank 0, return the engines that missed the update."""
         share_by_name()
         alive = self.engines
         wanted = any(dist.get_rank() in ranks for ranks in self.engines.values())
@@ -57,7 +57,7 @@ class HandOver[C: Endpoint](ABC):
 
 
 def share_by_name() -> None:
-    """On a CPU a handle must be a name: passing a descriptor needs a key that only relatives share."""
+    """Share CPU tensors by name. Passing a descriptor needs a key that only related processes have."""
     torch.multiprocessing.set_sharing_strategy("file_system")
 
 
@@ -81,7 +81,7 @@ def succeeded(reply: Future[Any]) -> bool:
 def side_group(
     name: str, store: dist.Store, rank: int, size: int, backend: str, timeout: timedelta
 ) -> dist.ProcessGroup:
-    """torch has no public way to make a group outside the default one. SGLang does the same on its side."""
+    """Make a group outside the default one. torch has no public way, and SGLang does the same on its side."""
     group, _ = distributed_c10d._new_process_group_helper(
         size,
         rank,

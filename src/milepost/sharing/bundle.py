@@ -58,7 +58,7 @@ milepost reproduce {folder}.zip again{needs}   # trains and scores again, and co
 
 
 def write_bundle(path: Path, archive: Path) -> None:
-    """The archive holds one folder, named as the archive is, which `milepost report` reads as a run."""
+    """Write an archive of one folder, named as the archive is, which `milepost report` reads as a run."""
     if archive.suffix.lower() != ".zip":
         raise UserError(f"A bundle is a zip archive, so name it {archive.with_suffix('.zip')}.")
     run = RunResults.read(path)
@@ -113,7 +113,7 @@ def _pack(run: RunResults, files: dict[str, bytes]) -> dict[str, bytes]:
 
 
 def _faults(run: RunResults) -> Iterator[str]:
-    """A bundle hashes its files anew, so it would vouch for any damage that it took in."""
+    """Yield what is damaged. A bundle hashes its files anew, so it would vouch for any damage."""
     folder, last, now = run.folder, run.recipe.train.last_step, run_record(run.recipe)
     if run.record and (run.record.settings, run.record.inputs) != (now.settings, now.inputs):
         yield f"{folder.recipe} no longer has the settings in {folder.record}"
@@ -226,7 +226,7 @@ def _readme(run: RunResults, folder: str) -> bytes:
 
 
 def _warn_of_names(files: dict[str, bytes]) -> None:
-    """What the author wrote is packed as it is, since its hash is part of the run."""
+    """Warn of text that names the author. It is packed as it is, since its hash is part of the run."""
     paths = [re.escape(f"{folder}/") for folder in (Path.home(), Path.cwd()) if folder.name]
     names = [rf"\b{re.escape(name)}\b" for name in (getpass.getuser(), socket.gethostname())]
     for name, content in files.items():

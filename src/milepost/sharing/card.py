@@ -14,7 +14,8 @@ from milepost.recipe.dotted import dotted
 from milepost.recipe.problems import GENERATED
 from milepost.recipe.references import Reference, model_reference, references
 from milepost.report import wording
-from milepost.report.runs import Result, RunResults
+from milepost.report.results import Result
+from milepost.report.runs import RunResults
 from milepost.report.stages import earlier_stages
 from milepost.sharing.bundle import anonymous_recipe
 

@@ -117,7 +117,7 @@ def _checked(run: RunResults, adapter: bool) -> Path:
 
 @contextmanager
 def _hub(repo: str) -> Iterator[HfApi]:
-    """The library's warnings and errors quote signed addresses and the hub's replies, so none is shown."""
+    """Yield the hub's client. Its own warnings and errors quote signed addresses, so none is shown."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

@@ -187,7 +187,7 @@ class Bundle:
         return given
 
     def _with_given(self, recipe: AnyRecipe, reference: Reference, overrides: list[str]) -> AnyRecipe:
-        """Each stage may need another file for one setting, so it takes the one that has its hash."""
+        """Apply the override whose file has this input's hash. Each stage may need another one."""
         old, name = self.run.recipe.pins.get(reference.setting), Path(reference.value).name
         for override in overrides:
             given = with_settings(

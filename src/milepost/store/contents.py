@@ -17,7 +17,7 @@ _NOT_READ = (".md", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".log")
 
 
 def hash_contents(path: Path) -> str:
-    """Of a folder, hidden files do not count. Nor, of a model, do notes, pickles and subfolders."""
+    """Hash a file or folder. Hidden files do not count, nor a model's notes, pickles and subfolders."""
     return _remembered(path) if path.is_file() else hash_json(hash_files(path))
 
 
@@ -69,7 +69,7 @@ def _counted(folder: Path) -> list[Path]:
 
 
 def _remembered(path: Path) -> str:
-    """A large file is read again only after it was written to, which always moves its ctime."""
+    """Hash a file. A large one is read again only after it was written to, which moves its ctime."""
     stat = path.stat()
     if stat.st_size < REMEMBER_FROM_BYTES:
         return hash_file(path)

@@ -15,12 +15,12 @@ def hash_json(value: object) -> str:
 
 
 def hash_source() -> str:
-    """Of Milepost's own code. A commit would say nothing of uncommitted edits, or of a wheel."""
+    """Hash Milepost's own code. A commit would say nothing of uncommitted edits, or of a wheel."""
     package = Path(__file__).parents[1]
     return hash_json({str(path.relative_to(package)): hash_file(path) for path in package.rglob("*.py")})
 
 
 def sample_seed(*position: int | str) -> int:
-    """The seed of one sample, from its position alone: the run's seed, the step, the prompt and the index."""
+    """Return a sample's seed, from its position alone: the run's seed, the step, the prompt and the index."""
     digest = hashlib.sha256(repr(position).encode()).digest()
     return int.from_bytes(digest[:8]) >> 1

@@ -23,7 +23,7 @@ _FAULTS = (
 
 
 def resolve_revision(repo_id: str, revision: str, repo_type: RepoType = "model") -> str:
-    """The commit that a branch or tag names. Without a hub, the one it named when it was last asked for."""
+    """Return the commit that a branch or tag names. Without a hub, the one it named when it was last asked for."""
     with explained(repo_id, repo_type):
         try:
             return HfApi().resolve_revision(repo_id, repo_type=repo_type, revision=revision).resolved
@@ -46,7 +46,7 @@ def explained(repo_id: str, repo_type: RepoType = "model") -> Iterator[None]:
 
 
 def _bound(request: httpx.Request) -> None:
-    """huggingface-hub sets no time limit on its API calls, and so waits for ever on a silent firewall."""
+    """Give a request a time limit. huggingface-hub sets none, and waits for ever on a silent firewall."""
     if None in request.extensions["timeout"].values():
         request.extensions["timeout"] = httpx.Timeout(TIMEOUT_SECONDS).as_dict()
 

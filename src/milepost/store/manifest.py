@@ -14,7 +14,7 @@ FORMAT = 1
 
 
 def manifest_path(path: Path) -> Path:
-    """Of a step that makes one file."""
+    """Return the manifest of a step that makes one file."""
     return path.with_suffix(f".{MANIFEST}")
 
 

@@ -44,7 +44,7 @@ class RunFolder:
         return self.path / "chat_template.jinja"
 
     def origin(self, setting: str) -> Path:
-        """The copy of the manifest of a checkpoint that the run starts from, which names that one's run."""
+        """Return the copy of the manifest of a checkpoint that the run starts from, which names that one's run."""
         return self.path / "origins" / f"{setting}.json"
 
     @property
@@ -119,37 +119,37 @@ class RunFolder:
         return self.checkpoints / f"step{step}"
 
     def snapshot(self, step: int) -> Path:
-        """A checkpoint of the weights alone, which is never deleted."""
+        """Return a checkpoint of the weights alone, which is never deleted."""
         return self.path / "snapshots" / f"step{step}"
 
     def trained(self, step: int) -> Path:
-        """The manifest that says training reached `step`."""
+        """Return the manifest that says training reached `step`."""
         return self.path / "trained" / f"step{step}.json"
 
     def export(self, step: int) -> Path:
         return self.path / "models" / f"step{step}"
 
     def exported_adapter(self, step: int) -> Path:
-        """Apart from the merged model, to which transformers would apply it a second time."""
+        """Return an adapter's folder. Inside the merged model's, transformers would apply it twice."""
         return self.path / "adapters" / f"step{step}"
 
     def rollout(self, step: int) -> Path:
         return self.path / "rollouts" / f"step{step}.jsonl"
 
     def samples(self, step: int) -> Path:
-        """The few episodes of a step that are always kept."""
+        """Return the few episodes of a step that are always kept."""
         return self.path / "samples" / f"step{step}.jsonl"
 
     def eval_problems(self, key: str) -> Path:
-        """The prepared problems of one evaluation set. `key` is from `recipe.eval_key`."""
+        """Return the prepared problems of one evaluation set. `key` is from `recipe.eval_key`."""
         return self.path / "eval" / key / "problems.jsonl"
 
     def evaluation(self, key: str, step: int) -> Path:
-        """The responses of the model exported at `step`. Step 0 is the model before training."""
+        """Return the responses of the model exported at `step`. Step 0 is the model before training."""
         return self.path / "eval" / key / f"step{step}"
 
     def saved_steps(self) -> list[int]:
-        """The steps whose checkpoints are finished, oldest first."""
+        """Return the steps whose checkpoints are finished, oldest first."""
         return _finished(self.checkpoints)
 
     def snapshot_steps(self) -> list[int]:
@@ -165,14 +165,14 @@ class RunFolder:
                 record.unlink()
 
     def read_progress(self) -> dict[str, Any]:
-        """Nothing depends on this file, so a damaged one counts as none."""
+        """Return the step and phase. Nothing depends on this file, so a damaged one counts as none."""
         try:
             return dict(json.loads(self.progress.read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """One row a step. A last line that a kill cut short is left out."""
+        """Return one row a step. A last line that a kill cut short is left out."""
         content = self.metrics.read_bytes() if self.metrics.exists() else b""
         rows = []
         for number, line in enumerate(content.split(b"\n")[:-1], 1):

@@ -12,7 +12,7 @@ def metrics_copy(run: RunFolder, step: int) -> Path:
 
 
 def mark_trained(run: RunFolder, step: int, hf: Path) -> None:
-    """`hf` is the model that training began from. Its hashes are kept, as its folder may be cleaned."""
+    """Record that a step was reached, with the hashes of the starting model `hf`, which may be cleaned."""
     places = (run.checkpoint(step), run.snapshot(step), run.export(step))
     kept = next(folder / MANIFEST for folder in places if (folder / MANIFEST).exists())
     write_atomically(

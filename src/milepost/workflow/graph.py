@@ -34,7 +34,7 @@ _BRACES = re.compile("[{}]")
 
 
 def reported[**P, T](function: Callable[P, T]) -> Callable[P, T]:
-    """Snakemake would bury the message of an input function's error in a traceback."""
+    """Print a function's error and exit. Snakemake would bury the message in a traceback."""
 
     @functools.wraps(function)
     def wrapper(*arguments: P.args, **options: P.kwargs) -> T:
@@ -81,7 +81,7 @@ class Graph(OpenRuns):
 
     @reported
     def target(self, kind: str, name: str) -> list[str]:
-        """The files that `train_NAME`, `prepare_NAME`, `evaluate_NAME` or `rehearse_NAME` stands for."""
+        """Return the files that `train_NAME`, `prepare_NAME`, `evaluate_NAME` or `rehearse_NAME` stands for."""
         files: list[Path] = []
         runs = self.runs_of(name, rehearse=kind == "rehearse")
         for run in runs if self.writes and kind != "prepare" else ():
@@ -116,7 +116,7 @@ class Graph(OpenRuns):
         return list(map(str, files))
 
     def result(self, name: str, file: str) -> Callable[[Any], list[str]]:
-        """An input for a rule of the user's: `report.html`, `scores.json` or `model` of each of a recipe's runs."""
+        """Return an input for a user's rule: `report.html`, `scores.json` or `model` of each of a recipe's runs."""
 
         @reported
         def files(_: Any) -> list[str]:
@@ -140,12 +140,15 @@ class Graph(OpenRuns):
         return self.runs_of(name.removesuffix(REHEARSAL), rehearse=name.endswith(REHEARSAL))
 
     def arms(self, name: str) -> list[str]:
-        """As `milepost report` takes them. Shrunken cells may be alike, so they are told apart by name."""
+        """Return a sweep's runs as `milepost report` takes them.
+
+        Shrunken cells may be alike, so they are told apart by name.
+        """
         paths = [run.folder.path for run in self.compared(name)]
         return [f"{path.parent.name}={path}" if name.endswith(REHEARSAL) else str(path) for path in paths]
 
     def comparison(self, name: str) -> Path:
-        """The table that compares a sweep's cells. Other cells get another table."""
+        """Return the table that compares a sweep's cells. Other cells get another table."""
         ids = hash_json([run.folder.path.name for run in self.compared(name)])[:12]
         return self.results / "comparisons" / name / ids / "comparison.csv"
 
@@ -160,7 +163,7 @@ class Graph(OpenRuns):
         return self.models[wildcards.model]
 
     def download(self, wildcards: Any) -> tuple[list[Path], list[str]]:
-        """What making a model needs, and the arguments of `milepost` that make it.
+        """Return what making a model needs, and the arguments of `milepost` that make it.
 
         A job that quantises, converts or tokenises has been told of no model. Snakemake asks all the same,
         although the download is there by then.
@@ -169,7 +172,7 @@ class Graph(OpenRuns):
         return (model.needs(), model.command()) if model else ([], [])
 
     def corpus(self, wildcards: Any) -> CorpusFolder:
-        """A job that parses the workflow anew has been told of no run, so the settings are kept in the folder."""
+        """Return a corpus. A job that parses the workflow anew knows no run, and reads the folder's settings."""
         return self.corpora.get(wildcards.corpus) or CorpusFolder.read(
             self.results / "corpora" / wildcards.corpus
         )
@@ -186,7 +189,7 @@ class Graph(OpenRuns):
 
     @reported
     def report_inputs(self, wildcards: Any) -> list[str]:
-        """A changed recipe is rewritten, so its time tells that the report is out of date."""
+        """Return what a report needs. A changed recipe is rewritten, and so makes the report out of date."""
         run = self.run(wildcards)
         frozen = [run.folder.recipe] if run.folder.recipe.exists() else []
         if (key := run.selection_key) and not all(map(Path.exists, run.before_selection())):

@@ -54,7 +54,7 @@ class Jobs:
         return self.held is None and (self.workflow.non_local_exec or by_profile)
 
     def threads(self, wildcards: Any) -> int:
-        """Here, a heavy step has the machine to itself."""
+        """Return a heavy step's cores: the site's in a Slurm job, and otherwise all of this machine's."""
         return self.site.cores if self.submits else self.workflow.resource_settings.cores or 1
 
     def has_gpus(self, recipe: Training) -> bool:
@@ -73,13 +73,13 @@ class Jobs:
         return [f"--site={self.site_file}"] if self.site_file and self.site_for(recipe) else []
 
     def milepost_for_cpus(self) -> str:
-        """`salloc` leaves its user on the login node."""
+        """Return the command for a CPU step. `salloc` leaves its user on the login node, so it needs `srun`."""
         if self.held is None:
             return MILEPOST
         return f"srun --jobid={self.held.id} --nodes=1 --ntasks=1 --overlap --whole --mpi=none {MILEPOST}"
 
     def check(self, recipe: Training, placement: Placement) -> None:
-        """What would otherwise fail only at submission, after the model was downloaded and converted."""
+        """Refuse what would otherwise fail only at submission, after the model was downloaded and converted."""
         if self.submits:
             self._check_request(self.resources(recipe, placement))
         if self.hostfile and placement.nodes > (hosts := len(read_hostfile(self.hostfile))):
@@ -95,7 +95,7 @@ class Jobs:
             )
 
     def doubts(self) -> list[str]:
-        """Not errors, since a path may exist on the compute nodes alone."""
+        """Return warnings about the site. They are not errors, as a path may exist on compute nodes alone."""
         python = None if self.site.in_container else self.site.python
         if python and (self.submits or self.held or self.hostfile) and not Path(python).exists():
             return [
@@ -121,7 +121,7 @@ class Jobs:
             ) from None
 
     def launcher(self, recipe: Training, placement: Placement, folder: Path) -> str:
-        """What stands for `milepost` in a step that takes devices."""
+        """Return what stands for `milepost` in a step that takes devices."""
         if self.hostfile:
             where = [f"--hostfile={self.hostfile}"]
         elif self.held:

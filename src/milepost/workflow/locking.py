@@ -18,7 +18,7 @@ _held = ExitStack()
 
 
 def lock_run(run: RunFolder, shared: Sequence[Path], *, ask_slurm: bool) -> None:
-    """Returns when no earlier job is working on the run or on the `shared` folders of models and corpora."""
+    """Lock the run, and wait for any earlier job on it or on the `shared` folders of models and corpora."""
     try:
         _held.enter_context(locked(run.path / ".controller"))
     except UserError:

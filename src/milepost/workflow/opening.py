@@ -75,7 +75,7 @@ class OpenRuns:
         return " ".join(["--config", *(f"{key}={shlex.quote(str(value))}" for key, value in given.items())])
 
     def count_steps(self, run: RunSteps) -> RunSteps:
-        """With `train.epochs`, Snakemake first prepares the problems, and then asks for the target again."""
+        """Turn `train.epochs` into steps. Snakemake first prepares the problems, and then asks again."""
         if not (run.recipe.train.epochs and self.writes):
             return run
         if is_uncounted(run.recipe, run.folder):
@@ -84,8 +84,10 @@ class OpenRuns:
         return self._add(freeze(with_steps(run.recipe, run.folder), run.folder), run.folder)
 
     def _rehearse(self, name: str, cells: dict[str, AnyRecipe]) -> list[RunSteps]:
-        """A run's ID leaves out its layout, site and code. Those are what a rehearsal is to try, so they make
-        its seed. A sweep's cells share that, and can be compared.
+        """Open the rehearsals of a recipe's cells.
+
+        A run's ID leaves out its layout, site and code. Those are what a rehearsal is to try, so they make its seed.
+        A sweep's cells share that, and can be compared.
         """
         chains = [stages_of(cell, recipe, self.folders) for cell, recipe in cells.items()]
         for chain in chains:  # It grows by the stages of each teacher that is a recipe.
@@ -120,7 +122,7 @@ class OpenRuns:
         return runs
 
     def _open_earlier(self, name: str) -> RunSteps:
-        """The overrides are meant for the target alone."""
+        """Open an earlier stage, without the overrides, which are meant for the target alone."""
         return self.count_steps(self._open(name, self._planned(load_recipe(name, (), self.folders), False)))
 
     def _pinned(self, recipe: AnyRecipe) -> AnyRecipe:
@@ -131,7 +133,7 @@ class OpenRuns:
             raise
 
     def _open(self, name: str, recipe: AnyRecipe) -> RunSteps:
-        """A dry run asks no hub and writes nothing, so its IDs are provisional until the revisions are pinned."""
+        """Pin, lock, freeze and repair a run. A dry run asks no hub and writes nothing, so its IDs may change."""
         earlier, recipe = unpinned_results(recipe), self._pinned(recipe)
         recipe = with_added_template(recipe, self.results)
         folder = RunFolder(self.results / "runs" / name / run_id(recipe))

@@ -77,7 +77,7 @@ def init(folder: Path) -> None:
 
 
 def _origin() -> tuple[str, Path | None]:
-    """How to install this very Milepost again, as arguments of pip; and its wheel, which the project keeps."""
+    """Return pip's arguments that install this very Milepost again, and any wheel for the project to keep."""
     installed = distribution("milepost")
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     if not origin:

@@ -42,7 +42,7 @@ class Shutdown:
                 signal.signal(signal.SIGINT, lambda *_: self._interrupt())
 
     def _interrupt(self) -> None:
-        """A second signal is for the steps. Snakemake goes on waiting for them, so that none is left behind."""
+        """Pass the first signal to Snakemake. A second is for the steps, for which it goes on waiting."""
         again, self.interrupted = self.interrupted, True
         if not again or self.jobs.submits:
             raise KeyboardInterrupt
@@ -74,7 +74,7 @@ class Shutdown:
                 say("\n".join(["", *_result(kind, name, runs, files)]))
 
     def _cause(self, job: Any) -> str:
-        """A Slurm job's output never reaches the console, and a local one's is lost among Snakemake's."""
+        """Say why a job failed. A Slurm job's output never reaches the console, and a local one's is lost there."""
         if ending := slurm_plugins.endings.get(job):
             return f"{job.name} stopped: {ending}."
         slurms = slurm_log(job.name, job.wildcards) if self.jobs.submits and not job.is_local else None

@@ -14,7 +14,7 @@ _CORRECTION = "algorithm.rollout_correction."
 
 
 def read(ledger: Ledger, scale: float, *, bypass: bool) -> None:
-    """`scale` is our reward's range as a share of verl's, and `bypass` the program's default."""
+    """Translate the loss. `scale` is our reward's range as a share of verl's, and `bypass` the program's default."""
     ledger.choose("algorithm.adv_estimator", "gae", {"grpo": "grpo"})
     _loss(ledger)
     ledger.put("algorithm.divide_by_std", divides := ledger.switch("algorithm.norm_adv_by_std_in_grpo", True))

@@ -101,7 +101,7 @@ def read_tools(ledger: Ledger) -> None:
 
 
 def read_staleness(ledger: Ledger, *, streams: bool) -> None:
-    """A step here is what lies between two of verl's weight syncs."""
+    """Translate asynchronous sampling. A step here is what lies between two of verl's weight syncs."""
     devices = ledger.count("rollout.nnodes", 1) * ledger.count("rollout.n_gpus_per_node", 8)
     pacing.put_engine_nodes(ledger, devices, "rollout.n_gpus_per_node")
     ledger.put("train.offload", False)
@@ -144,7 +144,7 @@ def _functions(ledger: Ledger, key: str, file: Path) -> dict[str, str]:
 
 
 def _classes(ledger: Ledger, key: str, file: Path) -> dict[str, str]:
-    """Of verl's classes, only the one that runs Python has a counterpart."""
+    """Translate verl's tool classes. Only the one that runs Python has a counterpart."""
     try:
         names = [each["class_name"] for each in yaml.safe_load(file.read_bytes())["tools"]]
     except (OSError, yaml.YAMLError, KeyError, TypeError):

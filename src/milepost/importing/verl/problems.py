@@ -80,7 +80,7 @@ def _put_source(ledger: Ledger, file: str, own: bool) -> list[str]:
 
 
 def _put_instruction(ledger: Ledger, section: str) -> None:
-    """Only the hub's GSM8K needs one, and no other set may inherit it."""
+    """Set an instruction for the hub's GSM8K, and keep every other set from inheriting it."""
     kind, name = section.split(".")
     inherited = ledger.settings.get("prompt", {}).get("instruction", "")
     wanted = _GSM8K_INSTRUCTION if ledger.settings[kind][name]["source"] == _GSM8K else ""
@@ -88,7 +88,7 @@ def _put_instruction(ledger: Ledger, section: str) -> None:
 
 
 def _put_weights(ledger: Ledger) -> None:
-    """verl joins the files, so each has the share of its rows."""
+    """Weigh each file by its rows, as verl joins them into one set."""
     sources = ledger.settings["mix"].values()
     if all(each["source"].endswith(".parquet") and Path(each["source"]).is_file() for each in sources):
         import pyarrow.parquet

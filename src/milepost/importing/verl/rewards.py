@@ -37,7 +37,7 @@ def function_key(ledger: Ledger) -> str:
 
 
 def data_names(source: str) -> list[str]:
-    """verl picks the reward by each row's data_source. Without the file, its name must do."""
+    """Return the rows' data_source, by which verl picks the reward. Without the file, its name must do."""
     names = ["/".join(Path(source).parts[-2:])]
     if source.endswith(".parquet") and Path(source).is_file():
         import pyarrow.dataset
@@ -67,7 +67,10 @@ def built_in(ledger: Ledger, source: str, names: list[str]) -> str | None:
 
 
 def _put_overlong(ledger: Ledger, applies: bool, scale: float, mixed: bool) -> None:
-    """verl's penalty begins `len` before `max_resp_len`, and goes on rising if responses may be longer than that."""
+    """Translate the overlong penalty.
+
+    verl's penalty begins `len` before `max_resp_len`, and goes on rising if responses may be longer than that.
+    """
     places = (
         "reward.reward_kwargs.overlong_buffer_cfg",
         "reward_model.reward_kwargs.overlong_buffer_cfg",

@@ -64,7 +64,7 @@ def read_layout(ledger: Ledger, config: dict[str, Any], on_megatron: bool) -> No
 
 
 def read_lora(ledger: Ledger, config: dict[str, Any]) -> None:
-    """FSDP and Megatron each have their own keys."""
+    """Translate LoRA, for which FSDP and Megatron each have their own keys."""
     for prefix, alpha, modules in (
         (f"{MODEL}lora_", 16, f"{MODEL}target_modules"),
         (f"{MODEL}lora.", 32, None),

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from milepost.rollout.local.sinks import attend_with_sinks
 
@@ -46,14 +45,9 @@ class Prefill:
             if past or window:
                 places = torch.arange(keys.shape[2], device=keys.device)
                 mask = _visible(places[-queries.shape[2] :], places, window)
+            by_head = None if sinks is None else sinks[:, None, None]
             outputs.append(
-                scaled_dot_product_attention(
-                    queries, keys, values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-                )
-                if sinks is None
-                else attend_with_sinks(
-                    queries, keys, values, mask, sinks[:, None, None], scale=scale, enable_gqa=True
-                )
+                attend_with_sinks(queries, keys, values, mask, by_head, scale=scale, enable_gqa=True)
             )
         return torch.cat(outputs, 2).transpose(1, 2)
 
@@ -84,7 +78,7 @@ class Rows:
         return {key: _cloned(self._row(key, row)) for key in self.buffers}
 
     def leave(self, row: int) -> None:
-        """The last row takes its place, so no other moves."""
+        """Remove a row. The last one takes its place, so no other moves."""
         self.lengths[row] = self.lengths[last := len(self.lengths) - 1]
         for key in self.buffers if row != last else ():
             for place, part in zip(self._row(key, row), self._row(key, last), strict=True):
@@ -120,11 +114,8 @@ class Rows:
             self.masks[window] = _visible(self.positions, places, window)[:, None, None]
         # The heads that share a key become that key's queries, so that no key is copied for each head.
         grouped = query.reshape(rows, keys.shape[1], -1, size)
-        if sinks is None:
-            output = scaled_dot_product_attention(grouped, keys, values, self.masks[window], scale=scale)
-        else:
-            by_group = sinks.view(keys.shape[1], -1, 1)
-            output = attend_with_sinks(grouped, keys, values, self.masks[window], by_group, scale=scale)
+        by_group = None if sinks is None else sinks.view(keys.shape[1], -1, 1)
+        output = attend_with_sinks(grouped, keys, values, self.masks[window], by_group, scale=scale)
         return output.reshape(rows, 1, heads, -1)
 
     def recur(self, layer: int, hidden: Tensor, scan: Scan) -> Tensor:

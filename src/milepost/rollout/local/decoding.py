@@ -85,7 +85,10 @@ class Batch:
         return finished
 
     def _join(self, joining: list[tuple[int, Request, Sampling]]) -> list[tuple[int, Completion]]:
-        """A prompt is computed once for all its samples, and so is what all new prompts begin with."""
+        """Add sequences to the batch.
+
+        A prompt is computed once for all its samples, and so is what all new prompts begin with.
+        """
         routes, pasts = any(sampling.routes for *_, sampling in joining), dict[tuple[int, ...], _Past]()
         for number, request, _ in joining:
             past = self.resting.pop(number, _Past())

@@ -86,7 +86,7 @@ class Loader:
         self.halves: dict[str, Tensor] = {}
 
     def put(self, name: str, tensor: Tensor) -> None:
-        """An FP8 weight and its scale may come in either order."""
+        """Load one tensor. An FP8 weight and its scale may come in either order."""
         if (weight := loaded_name(name).removesuffix(SCALE)) not in self.targets:
             raise GuardError(f"The engine's model has no tensor {name}, or got it twice.")
         name = loaded_name(name)
@@ -112,7 +112,7 @@ class Loader:
 
 
 def _targets(model: Any) -> dict[str, Tensor]:
-    """Where each tensor goes. transformers keeps a layer's experts in one tensor; files name each."""
+    """Return where each tensor goes. transformers keeps a layer's experts in one tensor; files name each."""
     targets = {}
     biases = [(name, bias) for name, bias in model.named_buffers() if name.endswith(_ROUTER_BIAS)]
     for name, parameter in (named := dict((*model.named_parameters(), *biases))).items():

@@ -31,7 +31,7 @@ class PackedLinear(torch.nn.Module):
         return self.packed.to_dense().to(self.dtype)
 
     def copy_(self, weight: Tensor) -> None:
-        """In place: a new tensor for each update would leave the heap full of holes."""
+        """Take a new weight in place. A new tensor for each update would leave the heap full of holes."""
         self.packed.copy_(self._pack(weight))
 
     def forward(self, hidden: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ class Alone:
         self.memory = self.caches.__getitem__
 
     def prefill(self, chunks: list[Chunk]) -> tuple[Tensor, list[Any]]:
-        """Such layers may be unable to add several tokens to a cache, so that is done one by one."""
+        """Run the new tokens one by one, as such layers may be unable to add several to a cache."""
         outputs = []
         for memory, _, tokens in chunks:
             parts, memory = [(token,) for token in tokens] if memory else [tokens], copy.deepcopy(memory)

@@ -10,7 +10,7 @@ from milepost.rollout.engine import Sampling
 
 
 def draw(logits: Tensor, generators: Sequence[torch.Generator], sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """From [N, vocabulary] logits, a token for each row and its log-probability before top-p and top-k."""
+    """Draw a token for each row of [N, vocabulary] logits, with its log-probability before top-p and top-k."""
     logprobs = (logits.float() / (sampling.temperature or 1)).log_softmax(-1)
     if sampling.temperature == 0:
         tokens = logprobs.argmax(-1)
@@ -28,7 +28,7 @@ def draw(logits: Tensor, generators: Sequence[torch.Generator], sampling: Sampli
 
 
 def _truncate(logprobs: Tensor, sampling: Sampling) -> Tensor:
-    """As in SGLang, top-p is a share of all the probability, not of what top-k has left."""
+    """Apply top-k and top-p. As in SGLang, top-p is a share of all the probability, not of what top-k has left."""
     if sampling.top_p == 1 and sampling.top_k is None:
         return logprobs
     ranked = logprobs.topk(min(sampling.top_k or logprobs.shape[1], logprobs.shape[1])).values

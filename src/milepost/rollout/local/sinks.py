@@ -8,12 +8,14 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 
 def attend_with_sinks(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor, **options: Any
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor | None, **options: Any
 ) -> Tensor:
-    """Attend to one more key, whose logit is the sink and whose value is zero.
+    """Attend to the keys and, with `sinks`, to one more, whose logit is the sink and whose value is zero.
 
     `sinks` broadcasts to [batch, heads, queries, 1]. Without a `mask`, the queries belong to the last keys.
     """
+    if sinks is None:
+        return scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, **options)
     *rows, queries, _ = query.shape
     if mask is None:
         mask = torch.ones(queries, key.shape[2], dtype=torch.bool, device=key.device).tril_(

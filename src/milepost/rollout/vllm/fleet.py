@@ -33,10 +33,10 @@ class VllmFleet(ServedFleet[Client]):
             else None
         )
 
-    def connect(self, source: WeightSource, bucketer: Bucketer, *, stale: bool) -> None:
+    def connect(self, source: WeightSource, shipment: Bucketer, *, stale: bool) -> None:
         if problem := self.recipe.rollout.vllm_logprob_problem():
             raise UserError(problem)
-        super().connect(source, bucketer, stale=stale)
+        super().connect(source, shipment, stale=stale)
 
     def _concurrent_requests(self) -> int:
         return CONCURRENT_REQUESTS * self.recipe.rollout.attention_dp
