@@ -112,7 +112,7 @@ def test_the_instruction_and_the_system_message_are_added_once(prepared, write):
 def test_chat(model):
     plain, thinking = Chat(model, Prompt()), Chat(model, Prompt(template={"enable_thinking": True}))
     assert plain.stop_tokens == (END, STOP)
-    assert (plain.opens_thinking, thinking.opens_thinking, plain.can_think) == (False, True, True)
+    assert (plain.opens_thinking, thinking.opens_thinking) == (False, True)
     assert thinking.decode(thinking.encode(problem("é , </think>"))) == "[user]é , </think>[assistant]<think>"
     with pytest.raises(UserError, match="enable_thinkng would do nothing"):
         Chat(model, Prompt(template={"enable_thinkng": False}))

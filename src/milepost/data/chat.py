@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from tokenizers import decoders, pre_tokenizers
 
+from milepost.data.harmony import Harmony
 from milepost.data.problems import Messages, Problem
 from milepost.data.tokenizer import load_checked
 from milepost.errors import UserError
@@ -84,6 +85,11 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return a response's text, without special tokens other than those that mark thinking."""
+        if self._harmony and self._harmony.channel in tokens:
+            return self._harmony.as_thinking(list(tokens), self._text)
+        return self._text(tokens)
+
+    def _text(self, tokens: Sequence[int]) -> str:
         if len(tokens) >= _LONG and self._pieces is not None:
             with suppress(IndexError):
                 _, _, joined = self._pieces.take(np.asarray(tokens)).buffers()
@@ -105,14 +111,13 @@ class Chat:
         return is_thinking(self.render(_PROBE.prompt).rpartition(_PROBE.text)[2], opened_thinking=False)
 
     @cached_property
-    def can_think(self) -> bool:
-        """Whether the template or the vocabulary knows </think>."""
-        return "</think>" in self._template or "</think>" in self.tokenizer.get_vocab()
-
-    @cached_property
     def context(self) -> int | None:
         """How many tokens the model holds, prompt and response together."""
         return usable_context(self._config("config.json"))
+
+    @cached_property
+    def _harmony(self) -> Harmony | None:
+        return Harmony.of(self.tokenizer.get_added_vocab())
 
     @cached_property
     def _hidden(self) -> frozenset[int]:
