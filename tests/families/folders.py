@@ -8,7 +8,7 @@ from milepost.models import Architecture, read_config
 from milepost.weights.generate import generate_model
 from milepost.weights.text_config import transformers_config
 from tests.models.tiny import EVERY_FAMILY
-from tests.weights.folders import load
+from tests.weights.folders import edit_json, load
 
 _HEAD = {"model.layers.4.eh_proj.weight": (64, 128), "model.layers.4.enorm.weight": (64,)}
 _TOWER = {"model.visual.patch_embed.proj.weight": (8, 3, 2, 4, 4), "mtp.fc.weight": (64, 128)}
@@ -38,6 +38,15 @@ def published(family, folder, dtype=torch.float32):
     tensors |= {name: torch.randn(shape).bfloat16() for name, shape in UNTRAINED.get(family, {}).items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return tensors
+
+
+def with_code(folder):
+    """Give a model code of its own, and return the file that would exist if that had run."""
+    ran = folder.with_name("ran")
+    (folder / "own.py").write_text(f"open({str(ran)!r}, 'w').close()")
+    classes = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
+    edit_json(folder / "config.json", auto_map=dict.fromkeys(classes, "own.Own"))
+    return ran
 
 
 def in_transformers(folder):

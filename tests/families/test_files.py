@@ -1,6 +1,7 @@
 """Every family's table against transformers, and its files through `convert`, `export` and `quantize`."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from milepost.weights.quantize import quantize
 from tests.families.folders import UNTRAINED, in_transformers, published
 from tests.models.tiny import EVERY_FAMILY
 from tests.weights.conftest import in_pieces  # noqa: F401
-from tests.weights.folders import assert_same, load
+from tests.weights.folders import assert_same, edit_json, load
 
 pytestmark = pytest.mark.usefixtures("in_pieces")
 
@@ -69,6 +70,36 @@ def test_a_source_in_fp8_keeps_what_is_not_trained(tmp_path, family):
         small[name].equal(tensors[name]) and back[name].equal(tensors[name]) for name in UNTRAINED[family]
     )
     in_transformers(tmp_path / "fp8-back")
+
+
+def test_an_export_has_the_code_that_the_original_loads_with_and_none_of_it_has_run(
+    tmp_path, monkeypatch, capsys
+):
+    tensors, ran = published("kimi_k2", hf := tmp_path / "hf"), tmp_path / "ran"
+    code = {
+        "settings.py": "import transformers\nclass Config(transformers.DeepseekV3Config): model_type = 'kimi_k2'",
+        "mark.py": f"from pathlib import Path\nPath({str(ran)!r}).touch()",
+        "network.py": "import transformers\nfrom .mark import Path\nfrom .settings import Config\n"
+        "class Model(transformers.DeepseekV3ForCausalLM): config_class = Config",
+    }
+    for name, text in (code | {"unrelated.py": ""}).items():
+        (hf / name).write_text(text)
+    edit_json(
+        hf / "config.json",
+        auto_map={"AutoConfig": "settings.Config", "AutoModelForCausalLM": "network.Model"},
+    )
+    download(hf, tmp_path / "downloaded")
+    back = round_trip(tmp_path / "downloaded")
+    assert {file.name: file.read_text() for file in back.glob("*.py")} == code and not ran.exists()
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", [*sys.path])
+    model = AutoModelForCausalLM.from_pretrained(back, trust_remote_code=True)
+    assert ran.exists() and model.lm_head.weight.equal(tensors["lm_head.weight"])
+
+    (tmp_path / "downloaded-converted" / "hf" / "network.py").unlink()
+    export(tmp_path / "downloaded-converted", tmp_path / "without")
+    assert "lacks network.py" in capsys.readouterr().err
 
 
 def test_a_multi_token_head_in_fp8_is_exported_dequantised(tmp_path):

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -58,6 +59,17 @@ def test_only_the_needed_files_are_fetched_and_none_is_copied(hub, files, tmp_pa
     assert manifest.settings == {"source": "org/model", "revision": hub.branches["main"]}
     assert manifest.outputs == {name: hash_file(tmp_path / "hf" / name) for name in files}
     assert not any(AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)[1].values())
+
+
+def test_the_code_that_a_config_names_is_fetched_with_what_it_imports(hub, files, tmp_path):
+    config = json.loads(files["config.json"]) | {
+        "auto_map": {"AutoModel": "own.Model", "AutoConfig": "a/b--c.D"}
+    }
+    code = {"own.py": b"from .layers import Layer", "layers.py": b"from . import sizes", "sizes.py": b"1 / 0"}
+    hub.push(files | NOT_NEEDED | code | {"config.json": json.dumps(config).encode()})
+    download("org/model", tmp_path / "out")
+    assert sorted(hub.fetched()) == sorted(files | code)
+    assert {file.name: file.read_bytes() for file in (tmp_path / "out").glob("*.py")} == code
 
 
 def test_a_folder_keeps_its_commit_and_needs_no_hub(hub, files, model, tmp_path):

@@ -170,7 +170,8 @@ class Bundle:
         if fingerprint(local, model_reference(local)) == pinned_hash(self.run.recipe, reference):
             return given
         if listed := self.details.get("model"):
-            names = [name for name in {*listed, *description_files(folder)} if not name.startswith("LICENSE")]
+            every = {*listed, *description_files(folder)}
+            names = [name for name in every if not (name.startswith("LICENSE") or name.endswith(".py"))]
             found = {name: hash_contents(folder / name) for name in names if (folder / name).is_file()}
             if (
                 rope := self.run.recipe.model.rope_scaling

@@ -1,6 +1,8 @@
-"""The files of a Hugging Face folder other than its weights: config, tokenizer and chat template."""
+"""The files of a Hugging Face folder other than its weights: config, tokenizer, chat template and code."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +32,33 @@ PATTERNS = (
     "tiktoken.model",
     "LICENSE*",
 )
+_CLASS = re.compile(r'"([\w-]+)\.\w+"')
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(?:(\w+)\s+import|\s*import\s+(\w+))", re.MULTILINE)
+
+
+def code_files(hf_dir: Path) -> list[str]:
+    """Return the Python files that an `auto_map` names and those that they import, whether or not they are here.
+
+    Milepost only copies them, so that a result loads wherever the original did.
+    """
+    modules = []
+    for file in sorted(hf_dir.glob("*config.json")):
+        with suppress(
+            OSError, ValueError, AttributeError
+        ):  # Whoever needs the file says what is wrong with it.
+            named = _CLASS.findall(json.dumps(json.loads(file.read_bytes()).get("auto_map")))
+            modules += [module for module in named if "--" not in module]  # Those are another repository's.
+    for module in modules:
+        if (file := hf_dir / f"{module}.py").is_file():
+            imported = (b"".join(found).decode() for found in _RELATIVE_IMPORT.findall(file.read_bytes()))
+            modules += [name for name in imported if name not in modules]
+    return sorted({f"{module}.py" for module in modules})
 
 
 def description_files(hf_dir: Path) -> list[str]:
-    """By their paths from the folder. `config.json` comes last, as it makes a folder look like a model."""
-    found = (path for pattern in PATTERNS for path in sorted(hf_dir.glob(pattern)) if not path.is_dir())
+    """Return their paths from the folder. `config.json` comes last, as it makes a folder look like a model."""
+    patterns = (*PATTERNS, *code_files(hf_dir))
+    found = (path for pattern in patterns for path in sorted(hf_dir.glob(pattern)) if not path.is_dir())
     return [*(str(path.relative_to(hf_dir)) for path in found), CONFIG]
 
 
@@ -49,7 +73,7 @@ def read_description(hf_dir: Path) -> dict[str, bytes]:
 def with_config(
     description: dict[str, bytes], *, quantization: dict[str, Any] | None = None, dtype: str | None = None
 ) -> dict[str, bytes]:
-    """The description of the same model, stored in another way. A config that stays keeps its bytes."""
+    """Return the description of the same model, stored in another way. A config that stays keeps its bytes."""
     original = json.loads(description[CONFIG])
     config = {key: value for key, value in original.items() if key != "quantization_config"}
     if quantization:

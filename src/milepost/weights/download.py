@@ -14,7 +14,7 @@ from milepost.models.config import refuse_adapter
 from milepost.store import Manifest
 from milepost.store.contents import Unchanged, hash_contents
 from milepost.store.hub import explained, resolve_revision
-from milepost.weights.description import PATTERNS, read_description, with_rope_scaling
+from milepost.weights.description import PATTERNS, code_files, read_description, with_rope_scaling
 from milepost.weights.output import check_space, claimed, read_claim
 from milepost.weights.shards import INDEX, SINGLE, no_weights, read_index, read_shards
 from milepost.weights.source import Source, is_mxfp4
@@ -87,7 +87,7 @@ def download(
 
 
 def _fetch(repo_id: str, commit: str) -> Path:
-    """The cache's folder for this commit. Only what it lacks is asked of the hub: never pickles or code."""
+    """Return the cache's folder for this commit. Only what it lacks is asked of the hub, and never a pickle."""
 
     def fetch(patterns: list[str]) -> Path:
         offline = constants.is_offline_mode()
@@ -105,6 +105,11 @@ def _fetch(repo_id: str, commit: str) -> Path:
         raise UserError(f"{repo_id} has no {CONFIG}, so it is not a model that transformers loads.")
     if INDEX not in sizes and SINGLE not in sizes:
         raise UserError(no_weights(repo_id, list(sizes)))
+    asked: set[str] = set()
+    # Offline, a cache without the code still serves. Each file that arrives may import further ones.
+    while not constants.is_offline_mode() and (code := (sizes.keys() & code_files(snapshot)) - asked):
+        fetch(sorted(code))
+        asked |= code
     shards = read_index(snapshot / INDEX) if INDEX in sizes else [SINGLE]
     if lacking := [name for name in shards if name in sizes and not (snapshot / name).exists()]:
         check_space(Path(constants.HF_HUB_CACHE), sum(sizes[name] for name in lacking))

@@ -18,7 +18,7 @@ from milepost.weights.blocks import slices
 from milepost.weights.buffers import borrow
 from milepost.weights.chunks import ChunkReader
 from milepost.weights.copying import Copy, find_untrained, plain_copies
-from milepost.weights.description import read_description, with_config, with_rope_scaling
+from milepost.weights.description import code_files, read_description, with_config, with_rope_scaling
 from milepost.weights.merging import export_merged
 from milepost.weights.output import claimed, hashes_of
 from milepost.weights.reading import check_finite, raw, torch_dtype
@@ -64,6 +64,11 @@ def export(
             f"{checkpoint} has no {DESCRIPTION}/{CONFIG}. Give the model's Hugging Face folder with --hf."
         )
     description = with_rope_scaling(read_description(hf_dir), rope)
+    if lacking := [name for name in code_files(hf_dir) if name not in description]:
+        warn(
+            f"{hf_dir} lacks {', '.join(lacking)}, so the export will not load with trust_remote_code. "
+            "Give the original model's folder with --hf."
+        )
     architecture = Architecture.read(hf_dir)
     saved: dict[str, list[Saved]] = {}
     for each in read_parameters(files, architecture):
