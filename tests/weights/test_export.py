@@ -13,6 +13,7 @@ from milepost.errors import UserError
 from milepost.models import read_config
 from milepost.weights.convert import convert
 from milepost.weights.export import export
+from tests.families.folders import published
 from tests.weights.folders import assert_same, edit_json, flip_byte, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -27,7 +28,11 @@ def converted(model, in_pieces, tmp_path):
 
 @pytest.fixture
 def state(converted):
-    """Megatron's whole, stacked tensors."""
+    return read_state(converted)
+
+
+def read_state(converted):
+    """Return Megatron's whole, stacked tensors."""
     entries = dcp.FileSystemReader(converted / "release").read_metadata().state_dict_metadata
     state = {key: torch.empty(e.size) for key, e in entries.items() if isinstance(e, TensorStorageMetadata)}
     dcp.load(state, checkpoint_id=converted / "release", no_dist=True)
@@ -45,6 +50,15 @@ def test_padding_and_the_optimizer_are_left_behind(state, tmp_path):
     state |= {f"optimizer.state.exp_avg.{FC2}": torch.ones(3), "chained_1.optimizer.step": torch.ones(1)}
     assert_same(export_state(state | {"iteration": 7}, tmp_path), load(tmp_path / "hf"))
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "back").dtype == torch.float32
+
+
+def test_megatrons_multi_token_head_gives_way_to_the_originals(tmp_path, capsys):
+    """Release 62fdca2 builds and saves one for GLM-4.5 on Transformer Engine's layers."""
+    tensors = published("glm4_moe", tmp_path / "hf")
+    convert(tmp_path / "hf", tmp_path / "checkpoint")
+    state = read_state(tmp_path / "checkpoint") | {"mtp.layers.0.enorm.weight": torch.ones(64)}
+    assert_same(export_state(state, tmp_path), tensors)
+    assert "multi-token head" in capsys.readouterr().err
 
 
 def test_a_chunk_may_have_any_strides_and_a_key_a_module(state, tmp_path):

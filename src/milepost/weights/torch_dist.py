@@ -8,6 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from milepost.console import warn
 from milepost.errors import UserError
 from milepost.models import CONFIG, Architecture, Parameter, Role
 from milepost.models.config import read_object, refuse_lfs_pointer
@@ -83,8 +84,11 @@ def find_checkpoint(folder: Path) -> Path:
 
 
 def read_parameters(folder: Path, architecture: Architecture) -> list[Saved]:
-    """Each of the architecture's parameters. The checkpoint must hold these weights and no others."""
+    """Return each of the architecture's parameters. The checkpoint may hold no others, but for a multi-token head."""
     keys = _read_metadata(folder)
+    if architecture.has_untrained and any(key.startswith("mtp.") for key in keys):
+        warn(f"The multi-token head in {folder} is left out. With --hf the export has the original model's.")
+        keys = {key: value for key, value in keys.items() if not key.startswith("mtp.")}
     found, missing = [], set()
     for parameter in architecture.megatron_parameters():
         if place := next((place for place in _places(parameter) if place[0] in keys), None):
