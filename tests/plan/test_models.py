@@ -104,6 +104,12 @@ def test_multi_token_prediction_is_refused_when_asked_for(tmp_path):
     [
         ("deepseek_v3", {"quantization_config": {}}, ["rollout.engine=sglang"], "set rollout.fp8 to true"),
         ("deepseek_v3", {"n_group": 4, "topk_group": 2}, [], "num_experts_per_tok / topk_group = 1"),
+        (
+            "deepseek_v3",
+            {"rms_norm_eps": 1e-5},
+            ["rollout.engine=sglang"],
+            "latent attention rms_norm_eps=1e-05",
+        ),
         ("glm4_moe", {"rope_scaling": YARN}, [], "only where partial_rotary_factor is 1"),
         ("glm4_moe", {}, SPLIT_FP8, "dense MLP of width 96 over 2 ranks"),
         ("qwen3_5_text", {}, ["rollout.engine=sglang"], "SGLang has no CPU kernels"),
@@ -118,6 +124,23 @@ def test_what_a_family_cannot_do_is_refused_by_name(tmp_path, family, changes, s
     assert message in " ".join(
         make_plan(recipe_of(tmp_path, tiny_config(family, **changes), *settings)).problems
     )
+
+
+def test_kimis_tokenizer_and_tool_calls_are_refused_by_name(tmp_path):
+    recipe = recipe_of(tmp_path, tiny_config("deepseek_v3", model_type="kimi_k2"), "tools=[calculator]")
+    tokenizer = {
+        "tokenizer_class": "TikTokenTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+        "chat_template": "{{ tools }}<|tool_call_argument_begin|>",
+    }
+    (tmp_path / "model" / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    code, calls = make_plan(recipe).problems
+    assert "own code (TikTokenTokenizer)" in code and "Kimi-K2's tool calls" in calls
+
+
+def test_a_model_that_is_published_in_fp8_is_on_the_disk_once():
+    plan = make_plan(load_recipe("deepseek_v3"))
+    assert plan.footprint.disk["download"] == plan.model.parameters and "fp8" not in plan.footprint.disk
 
 
 def test_sglang_may_serve_a_window_only_while_no_sequence_outgrows_it(tmp_path):

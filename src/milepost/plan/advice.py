@@ -162,10 +162,12 @@ def template_problems(recipe: Posttraining, folder: Path) -> Iterator[str]:
             *folder.glob("chat_template.json"),
         ]
     )
-    if any(map(recipe.tools_of, recipe.tasks)) and not any(
-        b"tools" in each.read_bytes() for each in templates
-    ):
-        yield "The chat template would not show the tools to the model; set prompt.template_file (chatml works)."
+    if any(map(recipe.tools_of, recipe.tasks)):
+        written = b"".join(each.read_bytes() for each in templates)
+        if b"tools" not in written:
+            yield "The chat template would not show the tools to the model; set prompt.template_file (chatml works)."
+        elif b"<|tool_call_argument_begin|>" in written:
+            yield "Milepost cannot read Kimi-K2's tool calls; remove tools, or set prompt.template_file."
     rewards = (
         {"reward": recipe.reward} if any(task is None or not task.reward for task in recipe.tasks) else {}
     )
@@ -178,7 +180,7 @@ def template_problems(recipe: Posttraining, folder: Path) -> Iterator[str]:
         files = [file for pattern in ("tokenizer*.json", "chat_template*") for file in folder.glob(pattern)]
         files += [Path(recipe.prompt.template_file)] if recipe.prompt.template_file else []
         reason = None
-        if not any(b"</think>" in file.read_bytes() for file in files):
+        if not any(mark in file.read_bytes() for file in files for mark in (b"</think>", b"<|channel|>")):
             reason = "neither the model's vocabulary nor its chat template has </think>"
         elif recipe.prompt.template.get("enable_thinking") is False:
             reason = "prompt.template.enable_thinking is off"

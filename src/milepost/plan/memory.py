@@ -212,8 +212,14 @@ def _disk_bytes(recipe: AnyRecipe, model: Architecture) -> Parts:
     state = snapshot + trained * (8 if train.precision == "fp32" else 12)
     # A new checkpoint is written before the oldest is removed.
     saves = min(train.keep + 1, ceil(train.steps / train.save_every))
-    disk = {"download": 2 * model.parameters, "checkpoints": saves * state, "export": size}
-    disk["fp8"] = model.parameters if isinstance(recipe, Recipe) and recipe.rollout.fp8 else 0
+    fp8 = isinstance(recipe, Recipe) and recipe.rollout.fp8
+    one_folder = fp8 and recipe.model.fp8_source == recipe.model.source  # The model is published in FP8.
+    disk = {
+        "download": (1 if one_folder else 2) * model.parameters,
+        "checkpoints": saves * state,
+        "export": size,
+    }
+    disk["fp8"] = model.parameters if fp8 and not one_folder else 0
     disk["torch_dist"] = 2 * model.parameters if recipe.model.load == "torch_dist" else 0
     disk["snapshots"] = train.steps // train.snapshot_every * snapshot if train.snapshot_every else 0
     if isinstance(recipe, Posttraining) and recipe.select_on and train.snapshot_every:

@@ -30,6 +30,12 @@ def ignored_settings(config: dict[str, Any], engine: str) -> Iterator[str]:
         rope = read_rope(config)
     if engine != "local" and "attention_factor" in rope:
         yield f"{engine} ignores rope_scaling.attention_factor; remove it, or set rollout.engine to local."
+    latent = config.get("model_type") in ("deepseek_v3", "kimi_k2")
+    if engine != "local" and latent and (epsilon := config.get("rms_norm_eps", 1e-6)) != 1e-6:
+        yield (
+            f"{engine} gives the norms of latent attention rms_norm_eps={epsilon}, and the model has 1e-6 there; "
+            "set rollout.engine to local."
+        )
 
 
 def check_servable(folder: Path, engine: str) -> int | None:
