@@ -4,25 +4,19 @@ transformers' own fallback cannot serve. It clamps the step, which the kernels a
 result changes with `chunk_size`; padding leaks into its state; and it reads one new token at a time at most.
 """
 
-from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from milepost.rollout.local.cache import CURRENT, Pair
+from milepost.rollout.local.cache import Pair, recur_with
 
 
 def adapt(model: Any) -> None:
     for block in model.model.layers:
         if block.block_type == "mamba":
-            block.mixer.forward = MethodType(_forward, block.mixer)
-
-
-def _forward(mixer: Any, hidden: Tensor, **_: Any) -> Tensor:
-    return CURRENT.get().recur(mixer.layer_idx, hidden, partial(_scan, mixer))
+            recur_with(block.mixer, _scan)
 
 
 def _scan(mixer: Any, hidden: Tensor, past: Pair | None) -> tuple[Tensor, Pair]:

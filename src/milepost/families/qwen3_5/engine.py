@@ -1,15 +1,13 @@
 """Qwen3.5's delta-rule layers for the local engine, as the recurrence that defines them."""
 
-from functools import partial
 from importlib import import_module
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, silu, softplus
 
-from milepost.rollout.local.cache import CURRENT, Pair
+from milepost.rollout.local.cache import Pair, recur_with
 
 
 def prepare(model_type: str) -> None:
@@ -22,11 +20,7 @@ def prepare(model_type: str) -> None:
 def adapt(model: Any) -> None:
     for layer in model.model.layers:
         if layer.layer_type == "linear_attention":
-            layer.linear_attn.forward = MethodType(_forward, layer.linear_attn)
-
-
-def _forward(mixer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
-    return CURRENT.get().recur(mixer.layer_idx, hidden_states, partial(_scan, mixer))
+            recur_with(layer.linear_attn, _scan)
 
 
 def _scan(mixer: Any, hidden: Tensor, past: Pair | None) -> tuple[Tensor, Pair]:

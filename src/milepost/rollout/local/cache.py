@@ -5,6 +5,8 @@ transformers calls `attend` in place of its own attention, and recurrent layers 
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -20,6 +22,15 @@ type Scan = Callable[[Tensor, Pair | None], tuple[Tensor, Pair]]
 CURRENT: ContextVar["Prefill | Rows"] = ContextVar("cache")
 _SPARE = 32
 """Tokens that the rows have room for when they have just grown, beside a quarter of those that they hold."""
+
+
+def recur_with(mixer: Any, scan: Callable[[Any, Tensor, Pair | None], tuple[Tensor, Pair]]) -> None:
+    """Make one of transformers' recurrent layers run `scan` on the current cache's states."""
+
+    def forward(own: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+        return CURRENT.get().recur(own.layer_idx, hidden_states, partial(scan, own))
+
+    mixer.forward = MethodType(forward, mixer)
 
 
 class Prefill:
