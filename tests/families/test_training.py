@@ -1,4 +1,4 @@
-"""Every family in the trainer: against transformers, across layouts, with an adapter, and through RL."""
+"""Every family in the trainer: against transformers, across layouts, with an adapter, in SFT and in RL."""
 
 import os
 
@@ -11,11 +11,13 @@ from milepost.plan.memory import stages, state_bytes
 from milepost.weights import read_tensors
 from milepost.weights.convert import convert
 from milepost.weights.export import export
-from tests.families.folders import UNTRAINED, in_transformers, published
+from tests.families.folders import UNTRAINED, in_transformers, published, with_code
 from tests.lora import lives
 from tests.models.tiny import EVERY_FAMILY, PUBLISHED
 from tests.ranks import on_ranks
 from tests.runs import column, layout, train
+from tests.sft.test_training import figures_of, finetune, in_plain_torch
+from tests.sft.test_training import folder as chats  # noqa: F401
 from tests.trainer.hybrids import run, sequences, settings
 from tests.trainer.test_trainer import plain_logprobs
 from tests.weights.folders import load
@@ -116,8 +118,17 @@ def test_an_adapter_equals_its_merged_model_and_peft(one_process, family):
     assert seen["bytes"]["gradients"] == state_bytes(recipe, stages(recipe, model)[0])["gradients"]
 
 
+@at_least("qwen3_5")
+def test_two_updates_of_sft_are_those_of_transformers(one_process, chats, family):  # noqa: F811
+    hf = one_process(family)[0] / "hf"
+    finished = finetune(chats, family, f"model.source={hf}", "model.sizes=null")
+    expected = in_plain_torch(in_transformers(hf).requires_grad_(), finished)
+    assert figures_of(finished) == pytest.approx(expected, rel=1e-5)
+    assert load(finished.model).keys() == load(hf).keys()
+
+
 def two_steps(folder, family, *overrides):
-    before = published(family, folder / "model")
+    before, ran = published(family, folder / "model"), with_code(folder / "model")
     replay = f"rollout.routing_replay={bool(Architecture.read(folder / 'model').experts)}"
     usual = [
         f"model.source={folder / 'model'}",
@@ -132,6 +143,7 @@ def two_steps(folder, family, *overrides):
     assert after.keys() == before.keys() and not after[name := min(after)].equal(before[name])
     assert all(after[name].equal(before[name]) for name in UNTRAINED.get(family, ()))
     in_transformers(finished.model)
+    assert (finished.model / "own.py").is_file() and not ran.exists()
 
 
 @at_least("qwen3_5_moe", "gpt_oss", of=[name for name in PUBLISHED if name != "moonlight"])

@@ -63,14 +63,23 @@ def alone(folder):
 
 @pytest.fixture(scope="module")
 def plain(folder, alone):
-    """The figures and the weights that transformers gives, one chat at a time."""
-    recipe = load_recipe(alone.recipe)
-    model = AutoModelForCausalLM.from_pretrained(
-        Models.of(recipe, folder / "shared").base.hf, dtype=torch.float32
-    )
+    """The figures and the weights that transformers gives."""
+    start = Models.of(load_recipe(alone.recipe), folder / "shared").base.hf
+    figures = in_plain_torch(model := AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32), alone)
+    model.save_pretrained(folder / "plain")
+    return figures, load_file(folder / "plain" / "model.safetensors")
+
+
+def figures_of(run):
+    rows = run.read_metrics()
+    return [*(row[name] for row in rows for name in ("loss", "grad_norm")), rows[-1]["validation_loss"]]
+
+
+def in_plain_torch(model, run):
+    """Train transformers' model on a run's batches, one chat at a time, and return what `figures_of` should."""
     groups = [
-        {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
-        for decays in (False, True)
+        {"params": [each], "weight_decay": 0.1 * (each.ndim > 1 and not name.endswith("bias"))}
+        for name, each in model.named_parameters()
     ]
     adam = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.98), eps=1e-5)
 
@@ -85,7 +94,7 @@ def plain(folder, alone):
 
     figures = []
     with ExitStack() as stack:
-        batches = ChatBatches(recipe, alone, stack)
+        batches = ChatBatches(load_recipe(run.recipe), run, stack)
         for step in range(2):
             adam.zero_grad()
             (loss := loss_of(batches.get("train", step))).backward()
@@ -94,9 +103,7 @@ def plain(folder, alone):
         held_out = [
             each for n in range(batches.counts["validation"]) for each in batches.get("validation", n)
         ]
-        figures.append(loss_of(held_out).item())
-    model.save_pretrained(folder / "plain")
-    return figures, load_file(folder / "plain" / "model.safetensors")
+        return [*figures, loss_of(held_out).item()]
 
 
 @pytest.mark.parametrize(
@@ -106,8 +113,7 @@ def plain(folder, alone):
 )
 def test_two_updates_are_those_of_transformers(folder, alone, plain, settings, request):
     run = finetune(folder, request.node.callspec.id, *settings) if settings else alone
-    found = [row[name] for row in run.read_metrics() for name in ("loss", "grad_norm")]
-    assert [*found, run.read_metrics()[-1]["validation_loss"]] == pytest.approx(plain[0], rel=1e-5)
+    assert figures_of(run) == pytest.approx(plain[0], rel=1e-5)
     weights, start = (
         load_file(each / "model.safetensors") for each in (run.model, next(folder.glob("shared/models/*/hf")))
     )
