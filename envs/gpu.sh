@@ -20,7 +20,7 @@ if "$uv" run --quiet --no-project --python "$python" python -c "$has_headers"; t
 else
     "$uv" venv --quiet --allow-existing --managed-python --python 3.12 "$folder"
 fi
-grep -v '^transformer-engine-torch=' "$lock" |
+grep -v -e '^transformer-engine-torch=' -e '^mamba-ssm=' "$lock" |
     "$uv" pip install --quiet --python "$folder" --no-deps --compile-bytecode -r - "$@"
 
 # The wheels lack the names under which the engines link their kernels.
@@ -35,6 +35,12 @@ mkdir -p "$cuda/lib/stubs"
 for streams in -U -D; do "$compiler" -E -P "${streams}CUDA_API_PER_THREAD_DEFAULT_STREAM" "$cuda/include/cuda.h"; done |
     sed -n 's/.*CUresult  *\(cu[A-Za-z0-9_]*\) *(.*/extern "C" int \1() { return 34; }/p' | sort -u |
     "$compiler" -shared -fPIC -Wl,-soname,libcuda.so.1 -x c++ - -o "$cuda/lib/stubs/libcuda.so"
+
+if mamba=$(grep '^mamba-ssm=' "$lock"); then
+    # Only its Triton kernels are used. Unless it is forced to build, it asks GitHub for a wheel.
+    MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE "$uv" pip install --quiet --python "$folder" --no-deps \
+        --compile-bytecode --no-build-isolation "$mamba"
+fi
 
 if engine=$(grep '^transformer-engine-torch=' "$lock"); then
     echo "Compiling Transformer Engine against torch, which takes about 15 minutes on one core."

@@ -1,8 +1,9 @@
-"""Lets Megatron's hybrid model run without Transformer Engine, and its mixer without Mamba's kernels.
+"""Lets Megatron's hybrid model run without Transformer Engine, and its mixer without Mamba's CUDA kernels.
 
 The mixer itself stays Megatron's, and with it its tensor and context parallelism and its checkpoint keys.
 """
 
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -15,10 +16,11 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu, softplus
 from torch.utils.checkpoint import checkpoint
 
-from milepost.families.nemotron.scan import convolve, scan
+from milepost.families.nemotron.scan import convolve, torch_scan, triton_scan
 from milepost.trainer.layers import LoneRMSNorm
 
-HAVE_KERNELS = all(find_spec(package) for package in ("mamba_ssm", "causal_conv1d"))
+HAVE_KERNELS = all(map(find_spec, ("mamba_ssm", "selective_scan_cuda", "causal_conv1d")))
+"""Whether Megatron can call its fused kernel. `envs/gpu.lock` has only the part that is written in Triton."""
 
 
 def without_transformer_engine() -> None:
@@ -30,17 +32,19 @@ def without_transformer_engine() -> None:
 
 
 def without_kernels() -> None:
+    scan = triton_scan if torch.cuda.is_available() and find_spec("mamba_ssm") else torch_scan
     mamba_mixer.HAVE_MAMBA_SSM = True
     mamba_mixer.MAMBA_HAS_STATE_DTYPE = False
     mamba_mixer._check_mamba_sequence_packing_support = lambda **_: (True, None)
     # Like the kernel it keeps only its inputs for the backward pass. Its decays are several times their size.
     mamba_mixer.mamba_split_conv1d_scan_combined = partial(
-        checkpoint, _mix, use_reentrant=False, preserve_rng_state=False
+        checkpoint, partial(_mix, scan), use_reentrant=False, preserve_rng_state=False
     )
     mamba_mixer.ExtendedRMSNorm = _GroupNorm
 
 
 def _mix(
+    scan: Callable[..., Tensor],
     projected: Tensor,
     weight: Tensor,
     bias: Tensor,
@@ -54,17 +58,15 @@ def _mix(
     seq_idx: Tensor,
     **_: Any,
 ) -> Tensor:
-    """The fused kernel, as Megatron calls it on one row. Like the kernel it works in fp32 and clamps no step."""
+    """Do what the fused kernel does when Megatron calls it on one row. Like the kernel it clamps no step."""
     [row], [sequence] = projected.float(), seq_idx
     inner = len(rate) * headdim
     gate, convolved, step = row.split([inner, len(weight), len(rate)], -1)
     convolved = silu(convolve(convolved, weight.float(), bias.float(), sequence))
     x = convolved[:, :inner].unflatten(1, (-1, headdim))
     b, c = convolved[:, inner:].unflatten(1, (2, ngroups, -1)).unbind(1)
-    step = softplus(step + step_bias)
-    starts = sequence.diff(prepend=sequence[:1]) != 0
-    log_decay = (step * rate).masked_fill(starts[:, None], -torch.inf)
-    y = scan(x * step[..., None], log_decay, b, c, chunk_size) + D.float()[:, None] * x
+    y = scan(x, softplus(step + step_bias), rate, b, c, sequence, chunk_size, projected.dtype)
+    y = y + D.float()[:, None] * x
     return (y.flatten(1) * silu(gate)).to(projected.dtype)[None]
 
 
@@ -79,7 +81,7 @@ class _GroupNorm(torch.nn.Module):
         self.eps, self.group_size = eps, group_size
 
     def forward(self, x: Tensor) -> Tensor:
-        """Like the kernel it keeps only its input. Its fp32 steps would take a quarter of the rank's memory."""
+        """Normalise, and keep only the input. The fp32 steps would take a quarter of the rank's memory."""
         return checkpoint(self._normalize, x, use_reentrant=False, preserve_rng_state=False)
 
     def _normalize(self, x: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""Mamba 2's convolution and scan in plain torch, for a row of packed sequences."""
+"""Mamba 2's convolution and scan, for a row of packed sequences."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
 
 import torch
 from torch import Tensor
@@ -6,7 +10,7 @@ from torch.nn.functional import pad
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, sequence: Tensor) -> Tensor:
-    """A causal convolution of each channel, which reads zeros before each sequence.
+    """Convolve each channel causally, reading zeros before each sequence.
 
     `x` is [length, channels], `weight` [channels, taps], and `sequence` [length] numbers the sequences.
     """
@@ -17,8 +21,35 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor, sequence: Tensor) -> Tenso
     return y
 
 
+def torch_scan(
+    x: Tensor, step: Tensor, rate: Tensor, b: Tensor, c: Tensor, sequence: Tensor, chunk: int, _: torch.dtype
+) -> Tensor:
+    """Run `scan` in fp32 on each sequence, with a `step` [length, heads] and a negative `rate` [heads]."""
+    starts = sequence.diff(prepend=sequence[:1]) != 0
+    return scan(x * step[..., None], (step * rate).masked_fill(starts[:, None], -torch.inf), b, c, chunk)
+
+
+def triton_scan(
+    x: Tensor,
+    step: Tensor,
+    rate: Tensor,
+    b: Tensor,
+    c: Tensor,
+    sequence: Tensor,
+    chunk: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Compute the same with Mamba's Triton kernels, which multiply in `dtype`."""
+    if "mamba_ssm" not in sys.modules and (package := find_spec("mamba_ssm")):
+        # The package's `__init__` is not run, as it needs Mamba 1's CUDA kernels.
+        sys.modules["mamba_ssm"] = module_from_spec(package)
+    kernel = import_module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined
+    x, b, c = (values.to(dtype)[None] for values in (x, b, c))
+    return kernel(x, step[None], rate, b, c, chunk, seq_idx=sequence[None])[0]
+
+
 def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, chunk: int) -> Tensor:
-    """y[t] = state[t] · c[t], where state[t] = exp(log_decay[t]) × state[t − 1] + x[t] ⊗ b[t].
+    """Return y[t] = state[t] · c[t], where state[t] = exp(log_decay[t]) × state[t − 1] + x[t] ⊗ b[t].
 
     `x` and `y` are [length, heads, size], `log_decay` is [length, heads], and `b` and `c` are
     [length, groups, state]. A `log_decay` of −∞ starts a new sequence. Within a chunk this is a masked

@@ -1,0 +1,60 @@
+"""Mamba's Triton scan: interpreted on a CPU for its values, and compiled for Hopper at Nemotron-3-Nano's sizes."""
+
+import contextlib
+import json
+import subprocess
+import sys
+
+import torch
+
+from milepost.cluster.devices import CUDA
+from milepost.families.nemotron.scan import torch_scan, triton_scan
+
+
+def results(scan, lengths, heads, size, groups, state, chunk, dtype, device):
+    """Return a scan's output on a packed row, and the gradient of each of its inputs."""
+    torch.manual_seed(0)
+    length = sum(lengths)
+    x, weights = torch.randn(2, length, heads, size)
+    b, c = torch.randn(2, length, groups, state)
+    inputs = (x, torch.rand(length, heads) / 4, -torch.rand(heads), b, c)
+    inputs = [each.to(device).requires_grad_() for each in inputs]
+    sequence = torch.arange(len(lengths), dtype=torch.int32).repeat_interleave(torch.tensor(lengths))
+    y = scan(*inputs, sequence.to(device), chunk, dtype)
+    return [y.detach(), *torch.autograd.grad(y, inputs, weights.to(y))]
+
+
+def interpreted():
+    from tests.gpu_environment.h100 import PROPERTIES
+
+    torch.cuda.device, torch.cuda.get_device_properties = contextlib.nullcontext, lambda _: PROPERTIES
+    sizes = (70, 1, 7, 18, 45), 4, 16, 2, 16, 32, torch.float32, "cpu"
+    pairs = zip(results(triton_scan, *sizes), results(torch_scan, *sizes), strict=True)
+    return [float((found - expected).abs().max() / expected.abs().max()) for found, expected in pairs]
+
+
+def compiled():
+    from tests.gpu_environment import h100
+
+    h100.install()
+    results(triton_scan, (300, 212), 64, 64, 8, 128, 128, torch.bfloat16, "cuda")
+    return sorted(h100.kernels["triton"])
+
+
+def in_a_process(function, **variables):
+    program = f"import json, {__name__} as test; print(json.dumps(test.{function.__name__}()))"
+    # With this each kernel has one set of block sizes, so that none is timed.
+    variables |= CUDA.variables("127.0.0.1") | {"MAMBA_DETERMINISTIC": "1"}
+    done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_the_kernels_give_the_torch_scans_values_and_gradients():
+    errors = in_a_process(interpreted, TRITON_INTERPRET="1")
+    print(errors)
+    assert len(errors) == 6 and all(error < 1e-5 for error in errors)
+
+
+def test_the_kernels_of_both_passes_compile():
+    assert {"_chunk_scan_fwd_kernel", "_chunk_scan_chunk_state_bwd_dx_kernel"} <= {*in_a_process(compiled)}
