@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -28,8 +29,39 @@ with torch_memory_saver.configure_subprocess():
 """
 
 
+ENGINE_SETTINGS = {
+    "attention_dp",
+    "deepep",
+    "deterministic",
+    "engine_devices",
+    "ep",
+    "graph_sizes",
+    "options",
+    "routing_replay",
+}
+
+
 def served_by(engine):
     return [name for name, recipe in RECIPES.items() if recipe.rollout.engine == engine]
+
+
+def placement_of(recipe, job):
+    return Placement.of_training(recipe) if job == "training" else Placement.of_evaluation(recipe)
+
+
+def set_ups(engine):
+    """Return a recipe and a job for each distinct pair of a model and the settings that choose an engine's code."""
+    found = {}
+    for name, job in product(served_by(engine), ("training", "evaluation")):
+        recipe = RECIPES[name]
+        settings = recipe.rollout.model_dump(include=ENGINE_SETTINGS)
+        kind = (
+            recipe.train.precision,
+            recipe.rollout.fp8 and job == "training",
+            placement_of(recipe, job).colocated,
+        )
+        found.setdefault(json.dumps([recipe.model.sizes, settings, kind], sort_keys=True), (name, job))
+    return list(found.values())
 
 
 class FirstRank(Host):
@@ -50,7 +82,7 @@ def start_first_rank(kind, replace, recipe, job, folder):
     if job == "training" and recipe.rollout.fp8:  # An evaluation serves the exported weights.
         config["quantization_config"] = quantization_config(model)
     (folder / "config.json").write_text(json.dumps(config))
-    placement = Placement.of_training(recipe) if job == "training" else Placement.of_evaluation(recipe)
+    placement = placement_of(recipe, job)
     host = Inline(f"{__name__}:FirstRank", replace)
     nodes = SimpleNamespace(device="cuda", nodes=[Node("127.0.0.1", host, (0,))] * placement.nodes)
     kind(nodes, placement.engines[0], recipe, folder, folder / "log", placement.colocated)
@@ -66,8 +98,7 @@ def assert_planned_weights(found, recipe, job):
     assert planned == pytest.approx(found["weights"], rel=0.03)
 
 
-@pytest.mark.parametrize("job", ["training", "evaluation"])
-@pytest.mark.parametrize("name", served_by("sglang"))
+@pytest.mark.parametrize(("name", "job"), set_ups("sglang"))
 def test_sglang_builds_the_model_and_compiles_its_kernels(name, job, tmp_path):
     def rank(command):
         return [command[0], "-m", "tests.gpu_environment.sglang_rank", *command[4:]]
@@ -89,8 +120,7 @@ def test_sglang_builds_the_model_and_compiles_its_kernels(name, job, tmp_path):
     assert_planned_weights(found, recipe, job)
 
 
-@pytest.mark.parametrize("job", ["training", "evaluation"])
-@pytest.mark.parametrize("name", served_by("vllm"))
+@pytest.mark.parametrize(("name", "job"), set_ups("vllm"))
 def test_vllm_builds_the_model_and_chooses_its_kernels(name, job, tmp_path):
     def rank(command):
         return [command[4], "-m", "tests.gpu_environment.vllm_rank", *command[5:]]
