@@ -109,6 +109,11 @@ def test_the_instruction_and_the_system_message_are_added_once(prepared, write):
     assert lines(prepared(path, reward="deepscaler")[1]) == {"no_instruction": [1, 4]}
 
 
+def test_the_built_in_problems_need_a_marker_only_where_the_reward_does(prepared):
+    assert "no_instruction" not in prepared("products", reward="math", split="test")[1]
+    assert "no_instruction" in prepared("products", reward="gsm8k", split="test")[1]
+
+
 def test_chat(model):
     plain, thinking = Chat(model, Prompt()), Chat(model, Prompt(template={"enable_thinking": True}))
     assert plain.stop_tokens == (END, STOP)

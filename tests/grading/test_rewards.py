@@ -307,3 +307,9 @@ def test_each_solution_of_math_500_has_its_own_answer_and_not_the_next(math, sha
 )
 def test_zero_rewards_are_explained(reward, counts, advice):
     assert re.search(advice, explain_zero(reward, counts))
+
+
+def test_every_limit_that_cuts_responses_off_is_named():
+    assert "Raise max_tokens or max_turns," in explain_zero(
+        "math", {"cut_off": 4}, ["max_tokens", "max_turns"]
+    )

@@ -18,6 +18,7 @@ from milepost.errors import UserError
 from milepost.grading import Grader
 from milepost.grading.exact import Answer
 from milepost.recipe import Data, Prompt
+from milepost.recipe.problems import GENERATED
 from milepost.recipe.rewards import MATHEMATICAL, REWARDS, UNGRADED, Grading, Rewards, task_of, uses
 from milepost.store import hash_json
 
@@ -64,7 +65,9 @@ def clean(
             findings.add("conflict", entry.row, f"{entry.problem.label:.40}, but {rivals:.200}")
         elif chat is None or _fits(entry, data, chat, findings, max_tokens):
             entries.append(entry)
-    _inspect(entries, task, findings, playing)
+    # The built-in problems ask for one number, which `math` finds without a marker.
+    needs_marker = not playing and not (task == "math" and data.source in GENERATED)
+    _inspect(entries, task, findings, needs_marker)
     if reward != UNGRADED:
         _try_rewards(entries, reward, grading or Grading(), findings, call=bool(grading) and not playing)
     problems = [entry.problem for entry in entries]
@@ -198,7 +201,7 @@ def _fits(entry: _Entry, data: Data, chat: Chat, findings: Findings, max_tokens:
     return False
 
 
-def _inspect(entries: list[_Entry], reward: str, findings: Findings, playing: bool) -> None:
+def _inspect(entries: list[_Entry], reward: str, findings: Findings, needs_marker: bool) -> None:
     with Grader(reward if reward in MATHEMATICAL else "choice") as grader:
         readable = {label: grader.can_read(label) for label in {entry.problem.label for entry in entries}}
         for entry in entries:
@@ -208,7 +211,7 @@ def _inspect(entries: list[_Entry], reward: str, findings: Findings, playing: bo
                 findings.add("corrupt", entry.row, ascii(corrupt[0]))
             if problem.label and not readable[problem.label].result():
                 findings.add("unreadable_label", entry.row, f"{problem.label!r:.60}")
-            if not playing and not asks_for_marker(problem.prompt, reward):
+            if needs_marker and not asks_for_marker(problem.prompt, reward):
                 findings.add("no_instruction", entry.row)
 
 

@@ -1,6 +1,6 @@
 """What grading one response can conclude."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -79,8 +79,15 @@ _NO_ANSWER = {
 }
 
 
-def explain_zero(reward: str, verdict_counts: Mapping[str, int] | Mapping[Verdict, int]) -> str:
-    """Return the likeliest reason why every reward is 0, from how often each verdict was given."""
+def explain_zero(
+    reward: str,
+    verdict_counts: Mapping[str, int] | Mapping[Verdict, int],
+    limits: Sequence[str] = ("max_tokens",),
+) -> str:
+    """Return the likeliest reason why every reward is 0, from how often each verdict was given.
+
+    `limits` are the settings that can cut a response off.
+    """
     counts = {Verdict(verdict): count for verdict, count in verdict_counts.items()}
     if not (total := sum(counts.values())):
         return "No response was graded."
@@ -93,7 +100,8 @@ def explain_zero(reward: str, verdict_counts: Mapping[str, int] | Mapping[Verdic
             closing = " and to close its thinking with </think>, as deepscaler needs" * (
                 reward == "deepscaler"
             )
-            return f"{share} were cut off. Raise max_tokens, so that the model has room to answer{closing}."
+            raised = " or ".join(limits)
+            return f"{share} were cut off. Raise {raised}, so that the model has room to answer{closing}."
         case Verdict.timeout:
             return f"Grading timed out on {share}. Look for very long answers or a slow reward function."
         case Verdict.error:

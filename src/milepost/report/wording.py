@@ -228,9 +228,10 @@ def cautions(result: Result) -> list[str]:
 def evaluation_cautions(evaluation: Evaluation) -> list[str]:
     summary, settings, notes = evaluation.summary, evaluation.manifest.settings, []
     if evaluation.score.value == 0 and not (evaluation.gives_partial_credit or evaluation.has_environment):
-        notes.append(f"no response was correct: {explain_zero(settings['reward'], summary['verdicts'])}")
+        reason = explain_zero(settings["reward"], summary["verdicts"], list(_limits(settings)))
+        notes.append(f"no response was correct: {reason}")
     if summary["cut_share"] >= MUCH_CUT:
-        limits = " or of ".join(_limits(settings))
+        limits = " or of ".join(_limits(settings).values())
         notes.append(
             f"{percent(summary['cut_share'])} of the responses hit the limit of {limits}, "
             "so the score may depend on it."
@@ -248,7 +249,7 @@ def protocol(evaluation: Evaluation) -> str:
         f"temperature {settings['temperature']:g}",
         f"top-p {settings['top_p']:g}",
         *([f"top-k {settings['top_k']}"] if settings["top_k"] else []),
-        f"at most {' and '.join(_limits(settings))}",
+        f"at most {' and '.join(_limits(settings).values())}",
         *([f"stop at {' or '.join(map(repr, settings['stop']))}"] if "stop" in settings else []),
         *([f"tools {' and '.join(sorted(settings['tools']))}"] if "tools" in settings else []),
         *(f"{option} {value}" for option, value in settings["template"].items()),
@@ -263,13 +264,14 @@ def protocol(evaluation: Evaluation) -> str:
     return ", ".join(parts)
 
 
-def _limits(settings: dict[str, Any]) -> list[str]:
-    limits = [f"{settings['max_tokens']:,} tokens"]
+def _limits(settings: dict[str, Any]) -> dict[str, str]:
+    """Describe each limit that can cut a response off, by its setting."""
+    limits = {"max_tokens": f"{settings['max_tokens']:,} tokens"}
     if "max_turn_tokens" in settings:
-        limits.append(f"{settings['max_turn_tokens']:,} tokens a turn")
+        limits["max_turn_tokens"] = f"{settings['max_turn_tokens']:,} tokens a turn"
     if "tools" in settings or "environment" in settings:
         turns = settings.get("max_turns", Rollout().max_turns)
-        limits.append(f"{turns:,} turn{'s' * (turns > 1)}")
+        limits["max_turns"] = f"{turns:,} turn{'s' * (turns > 1)}"
     return limits
 
 

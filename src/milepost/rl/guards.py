@@ -88,7 +88,12 @@ def explain_silence(recipe: Recipe, rows: list[dict[str, Any]]) -> str:
                 {key.removeprefix("verdicts/"): row[key] for key in row if key.startswith("verdicts/")}
             )
         task = next(task for name, task in recipe.sources.items() if name not in recipe.unrewarded)
-        return f"Every reward was 0. {explain_zero(task_of(recipe.reward_of(task)), verdicts)}"
+        limits = ["max_tokens"]
+        if recipe.rollout.max_turn_tokens:
+            limits.append("max_turn_tokens")
+        if recipe.tools_of(task) or recipe.environment_of(task):
+            limits.append("max_turns")
+        return f"Every reward was 0. {explain_zero(task_of(recipe.reward_of(task)), verdicts, limits)}"
     if all(row["equal_groups"] == 1 for row in rows):
         return "In every group all rewards were equal: the problems are too easy, or the samples all alike."
     return "Rewards differed, so look at algorithm.group_filter and algorithm.advantage."
