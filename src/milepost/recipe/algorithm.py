@@ -16,8 +16,8 @@ class Overlong(Section):
 
 class Masking(Section):
     level: Annotated[Literal["token", "response", "geometric"], AnyCase] = "token"
-    """Masked importance sampling weighs by each token's ratio of trainer to engine, by a response's product of
-    them, or by their geometric mean."""
+    """What masked importance sampling weighs by: each token's ratio of the trainer's probability to the
+    engine's, the product of a response's ratios, or their geometric mean."""
     low: Annotated[NonNegative, Field(lt=1)] = 0.5
     """Below this ratio there is no policy loss."""
     high: Annotated[float, Field(gt=1)] = 2.0
@@ -26,18 +26,18 @@ class Masking(Section):
 
 class Algorithm(Section):
     name: Annotated[Literal["grpo", "gspo", "cispo", "sapo"], AnyCase] = "grpo"
-    """GRPO has one ratio a token, GSPO one a response. CISPO clips a weight and keeps every token's gradient,
-    and SAPO has a smooth gate in place of the clip."""
+    """The policy loss. GRPO has an importance ratio for each token, and GSPO one for each response. CISPO clips
+    the ratio but keeps every token's gradient, and SAPO has a smooth gate in place of the clip."""
     clip: Positive = 0.2
     """The ratio is clipped at 1 − `clip`, and at 1 + `clip` unless `clip_high` is set."""
     clip_high: Positive | None = None
-    """The ratio is clipped at 1 + `clip_high`."""
+    """The ratio is clipped from above at 1 + `clip_high`."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     """Where the advantage A is negative, a token's loss is at most `dual_clip` × |A|."""
     sapo_positive: Positive = 1.0
     """The temperature of SAPO's gate where the advantage is positive."""
     sapo_negative: Positive = 1.05
-    """The temperature of SAPO's gate elsewhere."""
+    """The temperature of SAPO's gate where the advantage is not positive."""
     average: Annotated[Literal["sample", "token", "constant"], AnyCase] = "sample"
     """Whether every sample or every token of an update weighs the same. `constant` is Dr. GRPO's: the sum is
     divided by samples × `rollout.max_tokens`."""
@@ -53,7 +53,7 @@ class Algorithm(Section):
     """The largest weight of truncated importance sampling."""
     mis: Masking | None = None
     old_logprobs: Annotated[Literal["trainer", "engine"], AnyCase] = "trainer"
-    """Whose log-probabilities the ratio is taken against. The engine's save a forward pass."""
+    """Whose log-probabilities the ratio is taken against. Using the engine's saves a forward pass."""
     resample: Whole = 0
     """How many further rounds of prompts may be drawn to replace groups that the filter drops."""
     retire_after: Count | None = None
@@ -61,11 +61,11 @@ class Algorithm(Section):
     overlong: Overlong | None = None
     """DAPO's penalty for responses near the length limit."""
     advantage: Function | None = None
-    """Your own advantage: from one group's rewards to its advantages."""
+    """Your own function that turns one group's rewards into its advantages."""
     policy_loss: Function | None = None
-    """Your own policy loss: from (log-probabilities, old log-probabilities, advantage) to a loss a token."""
+    """Your own function that gives each token a loss, from the log-probabilities, the old ones and the advantage."""
     group_filter: Function | None = None
-    """Your own filter: from one group's samples to whether to keep it. By default rewards must differ."""
+    """Your own function that says whether to keep a group. By default its rewards must differ."""
 
     @property
     def corrects_for_engine(self) -> bool:

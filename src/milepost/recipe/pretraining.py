@@ -39,9 +39,10 @@ class Corpus(Section):
     length: Count = 2048
     """Tokens in a sequence."""
     batch: Count = 8
-    """Sequences a step, over all ranks."""
+    """The number of sequences in each step, over all ranks."""
     dna: bool = False
-    """Evo 2's loss: letters become upper case, and taxonomy tags and bytes that are no base do not count."""
+    """Whether to use Evo 2's loss. Letters become upper case, and taxonomy tags and bytes that are not bases do
+    not count."""
     lowercase_weight: NonNegative = 0.1
     """With `dna`, what a lower-case base weighs in the loss."""
     index_maps: Annotated[str | None, Operational] = None
@@ -54,7 +55,7 @@ class Validation(Section):
     every: Count = 100
     """Steps between validations. There is also one before the first step and one after the last."""
     batches: Whole = 10
-    """Batches a validation, the same ones each time."""
+    """The number of batches in a validation. They are the same ones each time."""
     test_batches: Whole = 0
     """Batches of the test split, after the last step."""
 

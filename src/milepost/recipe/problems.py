@@ -74,9 +74,9 @@ class Data(Section):
 
 class Wording(Section):
     instruction: str | None = None
-    """In place of `prompt.instruction`. An empty one takes that away."""
+    """Replaces the recipe's `prompt.instruction`. An empty one removes it."""
     system: str | None = None
-    """In place of `prompt.system`."""
+    """Replaces the recipe's `prompt.system`."""
 
 
 class Task(Data):
@@ -117,9 +117,9 @@ class EvalSet(Task):
     too_long: TooLong = "error"
     """Whether a longer prompt is an error, or is dropped, which makes the set another benchmark."""
     samples: Count = 1
-    """Responses a problem."""
+    """The number of responses to each problem."""
     temperature: NonNegative = 1.0
-    """0 takes the likeliest token."""
+    """The sampling temperature. 0 takes the likeliest token."""
     top_p: Share = 1.0
     """Sample among the likeliest tokens that hold this share of the probability."""
     top_k: Count | None = None
@@ -129,7 +129,7 @@ class EvalSet(Task):
 
 class Prompt(Section):
     instruction: str | None = None
-    """Ends every training and evaluation problem, once, in place of the usual instruction of its set."""
+    """Text that is added to the end of every problem. It replaces the usual instruction of a published set."""
     system: str | None = None
     """The system message, for problems that bring none."""
     template: dict[str, Any] = Field(default={})

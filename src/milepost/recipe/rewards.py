@@ -33,7 +33,8 @@ Rewards = str | Annotated[Parts, Field(min_length=1)]
 
 class Grading(Section):
     concurrency: Annotated[Count | None, Operational] = None
-    """Calls of a reward at once. By default 512 of an async function, 32 of a judge, and otherwise by the cores."""
+    """How many calls of a reward run at once. The default is 512 for an async function and 32 for a judge.
+    Otherwise it follows the number of cores."""
     spread: Annotated[bool, Operational] = False
     """Whether every node of the job grades in training, each with that concurrency."""
     timeout_seconds: Annotated[Positive | None, Operational] = None
@@ -52,9 +53,9 @@ class Judging(Section):
     url: Annotated[Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")] | None, Operational] = None
     """An OpenAI-style address, such as `http://judge:8000/v1`."""
     model: str | None = None
-    """The judge's name there."""
+    """The name of the judge's model at that address."""
     rubric: str | None = None
-    """What makes a response good."""
+    """Tells the judge what makes a response good."""
     key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$"), Operational] = "JUDGE_API_KEY"
     """The environment variable that holds the key, if one is needed."""
     options: dict[str, Any] = {}

@@ -20,25 +20,27 @@ def _steps(value: Any) -> Any:
 
 class Rollout(Section):
     engine: Annotated[Literal["local", "sglang", "vllm"], AnyCase] = "local"
-    """What samples the responses."""
+    """The inference engine that samples the responses."""
     fp8: bool = False
     """Whether the engines sample with block-FP8 weights."""
     prompts: Count = 4
-    """Prompts a step."""
+    """The number of prompts in each step."""
     samples: Count = 8
-    """Responses a prompt. They are compared with each other, so one is enough only with a teacher."""
+    """The number of responses to each prompt. They are compared with each other, so one is enough only with a
+    teacher."""
     max_tokens: Count = 1024
-    """The longest response. Over several turns it is all that follows the prompt, tools' results included."""
+    """The most tokens in a response. With several turns it counts everything after the prompt, tool results
+    included."""
     max_turns: Count = 8
     """The most replies in an episode with tools or an environment."""
     max_turn_tokens: Count | None = None
-    """The longest single reply."""
+    """The most tokens in a single reply."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Strings that end a reply, and are part of it."""
     tool_seconds: Positive = 30
     """How long one call of a tool may take."""
     tool_characters: Count = 4000
-    """How much of a tool's result the model is shown."""
+    """How many characters of a tool's result the model is shown."""
     temperature: Positive = 1.0
     """Logits are divided by it, in the engine and in the trainer."""
     top_p: Share = 1.0
@@ -56,7 +58,7 @@ class Rollout(Section):
     nodes: Annotated[Whole, Operational] = 0
     """Further nodes for the engines. With 0 they take turns with the trainer on its devices."""
     engine_devices: Annotated[Count, Operational] = 1
-    """Devices an engine: its attention's tensor parallelism × `attention_dp`."""
+    """The devices of each engine. This is its attention's tensor parallelism × `attention_dp`."""
     memory_fraction: Annotated[Share, Operational] = 0.7
     """The share of a device's memory that SGLang or vLLM takes for weights and cache."""
     attention_dp: Annotated[Count, Operational] = 1
@@ -64,11 +66,11 @@ class Rollout(Section):
     ep: Annotated[Count, Operational] = 1
     """Expert parallelism in an SGLang engine. In a vLLM engine, 1 or `engine_devices`."""
     deepep: Annotated[Literal["auto", "normal", "low_latency"] | None, Operational] = None
-    """DeepEP's mode, to use it."""
+    """Turns on DeepEP's communication between experts, in this mode."""
     graph_sizes: Annotated[list[Count], Operational] = []
     """The batch sizes for which SGLang or vLLM captures graphs."""
     bucket_mib: Annotated[Positive, Operational] = 512
-    """Weights go to the engines in buckets of this size."""
+    """Weights go to the engines in buckets of this many MiB."""
     python: Annotated[str | None, Operational] = None
     """The Python of vLLM's environment. By default the one that `make env-vllm` builds."""
     options: dict[str, Any] = {}

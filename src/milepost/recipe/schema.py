@@ -38,15 +38,16 @@ def _no_zarr(value: Any) -> Any:
 
 class Model(Section):
     source: str
-    """A hub id, a folder, a checkpoint, `recipe:NAME` for that recipe's result, or `generated` from `sizes`."""
+    """A hub id, a folder, a checkpoint, `recipe:NAME` for that recipe's result, or `generated` for random weights."""
     revision: str = "main"
     """The branch, tag or commit of a hub model."""
     load: Annotated[Literal["torch_dist", "bridge"], AnyCase, Operational] = "torch_dist"
     """Whether the trainer starts from the converted checkpoint or straight from the Hugging Face files."""
     sizes: Annotated[dict[str, Any] | None, Operational] = None
-    """What `milepost sizes` prints of `config.json`, so that a dry run or a rehearsal needs no network."""
+    """The model's shape, as `milepost sizes` prints it. With it, a dry run or a rehearsal needs no network."""
     rope_scaling: dict[str, Any] | None = None
-    """Replaces that of `config.json` in the trainer, the engines and the export, as `{rope_type: yarn, factor: 4}`."""
+    """Replaces the model's own rope scaling in the trainer, the engines and the export. An example is
+    `{rope_type: yarn, factor: 4}`."""
     fp8_source: str | None = None
     """A published FP8 copy for the engines to start from. By default the model is quantised here."""
     fp8_revision: str = "main"
@@ -55,54 +56,55 @@ class Model(Section):
 
 class Train(Section):
     steps: Count = 10
-    """Rollouts, or batches of a corpus. In RL with a constant rate, raising it continues the run."""
+    """The number of training steps. In RL and SFT with a constant learning rate, raising it continues the run."""
     stop_at: Annotated[Count | None, Operational] = None
     """End early at this step, with the schedule of `steps`. Removing it continues the run."""
     epochs: Count | None = None
-    """Passes over the problems, in place of `steps`, which becomes epochs × problems // prompts."""
+    """Passes over the data, in place of `steps`. In RL, `steps` becomes epochs × problems / prompts, rounded down."""
     updates: Count = 1
-    """Optimiser steps a rollout, each on its own share of the samples."""
+    """Optimiser updates in each step of RL. Each trains on its own share of the step's samples."""
     lr: Positive = 1e-6
     """The learning rate."""
     schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "constant"
-    """How the rate falls to `min_lr` by the last step."""
+    """How the learning rate falls to `min_lr` by the last step."""
     min_lr: NonNegative = 0.0
-    """Where the schedule ends."""
+    """The learning rate at the end of the schedule."""
     warmup: Whole = 0
-    """Steps over which the rate rises to `lr`."""
+    """Steps over which the learning rate rises to `lr`."""
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     """Adam's decay rates."""
     epsilon: Positive = 1e-8
     """Adam's epsilon."""
     weight_decay: NonNegative = 0.1
-    """Decoupled decay, on everything but norms and biases."""
+    """Decoupled weight decay, as in AdamW. It applies to everything but norms and biases."""
     grad_clip: Positive = 1.0
-    """The largest gradient norm."""
+    """Gradients are clipped to this norm."""
     precision: Annotated[Literal["fp32", "bf16", "fp16"], AnyCase] = "bf16"
-    """Of weights and activations. Gradients and the optimiser are fp32. fp16 scales the loss, and is not for RL."""
+    """The precision of weights and activations. Gradients and the optimiser are always fp32. fp16 scales the
+    loss, and is not for RL."""
     fp8: bool = False
     """Whether the layers' matrix products are FP8, with delayed scaling. It needs Transformer Engine."""
     tokens_per_device: Annotated[Count, Operational] = 4096
-    """A micro-batch's budget. A longer sample gets a micro-batch of its own."""
+    """The most tokens of a micro-batch on each device. A longer sample gets a micro-batch of its own."""
     micro_batch: Annotated[Count | None, Operational] = None
     """Samples in a micro-batch, in place of `tokens_per_device`."""
     logprob_micro_batch: Annotated[Count | None, Operational] = None
     """Samples in a micro-batch that needs no backward pass. By default `micro_batch`."""
     logprob_chunk: Annotated[Count, Operational] = 1024
-    """Positions whose logits exist at one time."""
+    """How many positions' logits are in memory at one time."""
     recompute: Annotated[bool, Operational] = False
     """Whether each layer's activations are computed again in the backward pass."""
     offload: Annotated[bool | None, Operational] = None
     """Whether weights, gradients and optimiser wait on the host while the engines sample. By default they do
     when the two share accelerators. The reference is always kept on the host."""
     offload_optimizer: Annotated[bool, Operational] = False
-    """Whether Adam's state and step live on the host, precision-aware and overlapped. Needs bf16."""
+    """Whether Adam keeps its state and runs on the host, to save the device's memory. It needs bf16."""
     save_every: Annotated[Count, Operational] = 20
     """Steps between checkpoints. The last step is always saved."""
     keep: Annotated[Count, Operational] = 2
     """How many of the newest checkpoints are kept."""
     async_save: Annotated[bool, Operational] = False
-    """Whether pretraining goes on while a checkpoint is written, from a copy in host memory. RL always waits."""
+    """Whether SFT or pretraining goes on while a checkpoint is written from a copy in host memory. RL always waits."""
     parallel_load: Annotated[bool, Operational] = False
     """Whether data-parallel ranks each read a part of the weights in a checkpoint, and exchange the parts."""
     checkpoint_format: Annotated[Literal["torch_dist"], AnyCase, BeforeValidator(_no_zarr), Operational] = (
@@ -123,7 +125,7 @@ class Train(Section):
 
 class Cluster(Section):
     nodes: Count = 1
-    """The trainer's nodes."""
+    """The number of nodes that the trainer uses."""
     devices: Count = 1
     """Devices on each node. On a CPU a device is a process."""
     device: Annotated[Literal["auto", "cpu", "cuda", "npu"], AnyCase] = "auto"
@@ -138,7 +140,7 @@ class Guards(Section):
     logprob_gap: Positive | None = 0.5
     """Stop when the engine's and the trainer's log-probabilities differ by more, on average."""
     probe_gap: Positive | Literal["auto"] | None = "auto"
-    """The same before the first step. `auto` suits the precision, and is off if `logprob_gap` is."""
+    """The same limit for a probe before the first step. `auto` suits the precision, and is off if `logprob_gap` is."""
     steps_without_signal: Count | None = 10
     """Stop after this many steps in a row in which no group's rewards differ."""
 
@@ -172,7 +174,7 @@ class Profile(Section):
     ranks: list[Whole] | None = None
     """The trainer's ranks that are profiled. By default all."""
     tool: Annotated[Literal["torch", "nsys"], AnyCase] = "torch"
-    """`torch` writes a host trace and a device trace a rank. `nsys` marks a capture range for Nsight Systems."""
+    """`torch` writes a host trace and a device trace for each rank. `nsys` marks a capture range for Nsight Systems."""
 
 
 class Pin(Section):
@@ -186,7 +188,7 @@ class Training(Section):
     """What every kind of training has, which is all that the trainer knows of a recipe."""
 
     seed: Whole = 0
-    """Decides the order of the data, every sampled token, and the weights that pretraining starts from."""
+    """The random seed. It decides the order of the data, every sampled token, and any generated weights."""
     model: Model
     train: Train = Train()
     parallel: Annotated[Parallel, Operational] = Parallel()
@@ -203,7 +205,7 @@ class Training(Section):
     megatron: dict[str, Any] = {}
     """Further fields of Megatron's model, optimiser and data-parallel configs."""
     pins: Annotated[dict[str, Pin], Operational] = {}
-    """Milepost writes these into a run's frozen recipe: what each local file held when the run was named."""
+    """The hash of each local input. Milepost writes these into a run's own recipe, so do not set them."""
 
 
 class Posttraining(Training):

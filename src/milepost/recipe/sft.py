@@ -29,7 +29,7 @@ class Chats(Section):
     completion_column: str | None = None
     """The column with the answer to a prompt. The usual ones are found without it."""
     batch: Count = 32
-    """Chats a step, over all ranks."""
+    """The number of chats in each step, over all ranks."""
     length: Count = 4096
     """The longest chat, in tokens. A longer one is dropped and listed."""
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.02
@@ -40,7 +40,7 @@ class ChatValidation(Section):
     every: Count = 100
     """Steps between validations. There is also one before the first step and one after the last."""
     batches: Whole = 10
-    """The most batches a validation, the same ones each time."""
+    """The most batches in a validation. They are the same ones each time."""
 
 
 class Sft(Posttraining):
