@@ -7,10 +7,13 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
+from milepost.chain import training
 from milepost.store import RunFolder
+from tests.forked import forked_nodes
 from tests.runs import write_recipe
 
 ROOT = Path(__file__).parents[2]
@@ -19,7 +22,7 @@ BIN = Path(sys.executable).parent
 
 class Project:
     def __init__(self, path, prefix=(), environment=None):
-        self.path, self.prefix = path, list(prefix)
+        self.path, self.prefix, self.bin = path, list(prefix), BIN
         self.environment = (
             os.environ | {"PYTHONPATH": str(ROOT), "MARK_OF_TEST": str(path)} | (environment or {})
         )
@@ -38,7 +41,7 @@ class Project:
         with self.log.open("w") as file:
             command = [
                 *self.prefix,
-                str(BIN / program) if (BIN / program).exists() else program,
+                str(self.bin / program) if (self.bin / program).exists() else program,
                 *map(str, arguments),
             ]
             return subprocess.Popen(
@@ -78,6 +81,13 @@ class Project:
                 ):
                     found.append(process)
         return found
+
+
+def train_recipe(recipe, folder):
+    """Train or resume without Snakemake and Ray, which saves the start of their processes."""
+    with patch.object(training, "open_nodes", forked_nodes):
+        training.train(recipe, folder, folder.parent / "shared")
+    return RunFolder(folder)
 
 
 def wait_for(condition, seconds=400, pause=0.05):

@@ -1,22 +1,18 @@
-"""Milepost as a stranger gets it: installed outside the checkout, and used as the README says."""
+"""Milepost as a stranger gets it: installed outside the checkout, from a wheel or a git URL."""
 
 import json
-import re
-import shlex
 import shutil
 import subprocess
 
 import pytest
-import yaml
 
+from tests.docs.pages import blocks, follow, write_files
 from tests.runs import tiny_settings
 from tests.workflow.project import BIN, ROOT, Project
 
 pytestmark = pytest.mark.slow
 
 UV = BIN.parent / "uv" / "bin" / "uv"
-README = (ROOT / "README.md").read_text()
-SMALL = {"model": tiny_settings("llama")["model"], "train": {"steps": 1}, "rollout": {"max_tokens": 2}}
 
 
 def run(*command, cwd=None):
@@ -50,46 +46,53 @@ def new_project(folder, requirement):
     # Compiling only what is imported saves a minute.
     environment = {"PYTHONPATH": "", "BYTECODE": "", "PYTHONDONTWRITEBYTECODE": ""}
     project = Project(folder / "my project", environment=environment)
+    project.bin = project.path / ".venv" / "bin"
     assert not (project.path / "workflow").exists()
     return project
 
 
-def test_a_wheel_runs_the_quickstart_and_the_model_learns(repository, tmp_path):
-    run(UV, "build", "--quiet", "--wheel", "--out-dir", tmp_path / "dist", repository)
-    project = new_project(tmp_path, *(tmp_path / "dist").glob("*.whl"))
-    shutil.rmtree(tmp_path / "dist")
-    output = project.call("make", "run", timeout=1200)
+@pytest.fixture(scope="module")
+def from_wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(UV, "build", "--quiet", "--wheel", "--out-dir", folder / "dist", repository)
+    project = new_project(folder, *(folder / "dist").glob("*.whl"))
+    shutil.rmtree(folder / "dist")
+    yield project
+    shutil.rmtree(project.path)
+
+
+def test_a_wheel_runs_the_quickstart_and_the_model_learns(from_wheel):
+    output = from_wheel.call("make", "run", timeout=1200)
     assert "On arithmetic, accuracy rose from" in output
-    assert json.loads(project.run("quickstart").scores.read_text())["arithmetic"]["gain"]["low"] > 0.2
-    assert "Nothing to be done" in project.call("make", "run")
-    shutil.rmtree(project.path)
+    assert json.loads(from_wheel.run("quickstart").scores.read_text())["arithmetic"]["gain"]["low"] > 0.2
+    assert "Nothing to be done" in from_wheel.call("make", "run")
 
 
-def test_a_git_url_runs_the_quickstart_on_a_generated_model(repository, tmp_path):
+def test_a_wheel_runs_the_calculator_as_the_guide_to_sft_and_rl_says(from_wheel):
+    """Recipes of the same names hide the shipped ones, and shrink them."""
+    project, guide = from_wheel, "docs/guides/sft-then-rl.md"
+    model = tiny_settings("llama", num_hidden_layers=1, max_position_embeddings=1024)["model"]
+    small = {"train": {"steps": 1}, "rollout": {"max_tokens": 2, "fp8": False}}
+    first = {"model": model | {"load": "bridge"}, "chats": {"length": 1024}}
+    project.recipe("calculator_sft", {"extends": "calculator_sft"} | small | first)
+    project.recipe("calculator", {"extends": "calculator", "model": {"load": "bridge"}} | small)
+    project.call("make", "env")
+    write_files(guide, project)
+    printed = follow(guide, project)
+    assert blocks(guide, "text")[0].removeprefix("...\n") in printed["snakemake prepare_calculator_sft"]
+    trained = printed["snakemake train_calculator"]
+    assert "all stages: from" in trained and "how to mark the answer" not in trained
+    stages = json.loads(project.run("calculator").scores.read_text())["products"]["stages"]
+    assert [stage["name"] for stage in stages] == ["calculator_sft", "calculator"]
+    assert "⟦It is " in printed["snakemake prepare_backwards_sft"]
+    assert printed["snakemake train_backwards --dry-run"].count("rule train:") == 2
+
+
+def test_a_git_url_plans_the_quickstart_and_the_calculator(repository, tmp_path):
     project = new_project(tmp_path, f"git+{repository.as_uri()}")
-    project.recipe("quickstart", {"extends": "quickstart"} | SMALL)
-    assert "On arithmetic" in project.call("make", "run", timeout=900)
-    assert "/my project/.venv/" in project.call(
-        project.path / ".venv/bin/python", "-c", "import milepost; print(milepost)"
-    )
+    project.call("make", "env")
+    assert "/my project/.venv/" in project.call("python", "-c", "import milepost; print(milepost)")
+    for name, stages in (("quickstart", 1), ("calculator", 2)):
+        assert "parameters" in project.call("milepost", "plan", name)
+        assert project.snakemake(f"train_{name}", "--dry-run").count("rule train:") == stages
     shutil.rmtree(project.path)
-
-
-def test_the_commands_of_the_readme_work(tmp_path):
-    """In order, on a generated model. The 235B's are dry runs here; test_rehearsal.py rehearses it."""
-    project = Project(tmp_path)
-    [recipe] = re.findall(r"```yaml\n(.*?)```", README, re.DOTALL)
-    project.recipe("mine", yaml.safe_load(recipe) | SMALL)
-    for name, numbers in {"problems.csv": range(8), "held_out.csv": range(50, 54)}.items():
-        (tmp_path / name).write_text("question,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in numbers))
-    (tmp_path / "reward.py").write_text("def score(response, label):\n    return len(response) % 2\n")
-
-    for line in "".join(re.findall(r"```sh\n(.*?)```", README, re.DOTALL)).splitlines():
-        command = line.partition("#")[0]
-        if command.startswith(("make", "source")):
-            run("bash", "-c", command + " -n" * command.startswith("make"), cwd=ROOT)
-        else:
-            dry = command.startswith("snakemake") and "235b" in command
-            assert project.call("bash", "-c", f"PATH={shlex.quote(str(BIN))}:$PATH {command}" + " -n" * dry)
-    table = (tmp_path / "tables" / "comparison.csv").read_text()
-    assert "held_out" in table and "train.lr=2e-05" in table
