@@ -86,6 +86,12 @@ def test_the_baseline_by_any_of_its_names(results, baseline):
     assert compare([str(results / f"runs/abl.{cell}/id") for cell in CELLS], baseline)[0].arm == "GSPO"
 
 
+def test_the_baseline_by_its_name_in_a_sweep_over_seeds(tmp_path):
+    cells = {"old_long_seed-0": [], "old_seed-0": [GSPO]}
+    runs = [make_run(tmp_path / f"runs/abl.{cell}/id", [], [1], *more) for cell, more in cells.items()]
+    assert compare([str(run.path) for run in runs], "old")[0].arm == "GSPO"
+
+
 def test_arms_that_came_out_the_same_are_flagged(tmp_path):
     runs = [make_run(tmp_path / f"runs/same.{n}/id", [], [1], *more) for n, more in enumerate([[], [GSPO]])]
     assert "the same responses as the baseline" in compare([str(run.path) for run in runs], None)[1].flags

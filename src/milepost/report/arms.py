@@ -1,5 +1,6 @@
 """Runs grouped into arms, which are named by the values that set them apart."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -51,11 +52,15 @@ def varying(runs: list[RunResults], settings: Settings | None = None) -> list[st
 
 
 def is_called(run: RunResults, name: str) -> bool:
-    """Say whether `name` is the run's folder, its cell, or settings that it has, perhaps after its recipe."""
+    """Say whether `name` is the run's folder, its cell with or without the seed, or settings that it has.
+
+    Settings may follow the recipe's name.
+    """
     table, (recipe, _, cell) = _settings(run), run.name.partition(".")
     pairs = [word.partition("=") for word in name.split() if word != recipe]
     has_all = all(value in (str(table.get(key, "default")), _value(run, key)) for key, _, value in pairs)
-    return has_all or name in (run.name, cell) or run.folder.path == Path(name).resolve()
+    names = (run.name, cell, re.sub(r"_seed-\d+", "", cell))
+    return has_all or name in names or run.folder.path == Path(name).resolve()
 
 
 def _finished(path: Path) -> RunResults | LeftOut:
