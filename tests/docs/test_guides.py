@@ -11,8 +11,8 @@ import shutil
 
 import pytest
 
-from milepost.chain.rehearsal import shrink
 from milepost.recipe import load_recipe
+from milepost.rehearsal.shrinking import shrink
 from tests.docs.pages import blocks, commands, follow, type_in, write_files
 from tests.environments import own
 from tests.runs import NOISE, column, tiny_settings, untimed
@@ -98,7 +98,7 @@ def test_an_ablation_on_a_mix_of_maths_code_and_choice_ends_in_a_table(tmp_path,
 
     table = list(csv.DictReader((tmp_path / "paper" / "comparison.csv").read_text().splitlines()))
     assert [row["set"] for row in table] == ["code", "code"]
-    assert ["divide_by_std" in row["arm"] for row in table] == [False, True]
+    assert [row["arm"] for row in table] == ["algorithm.divide_by_std=true", "algorithm.divide_by_std=false"]
     for name in ("paper/comparison.html", "paper/comparison.tex", "paper/curves/reward.pdf", "grpo.zip"):
         assert (tmp_path / name).stat().st_size > 0
     run = project.run("ablation.grpo_seed-0")
@@ -112,12 +112,13 @@ def test_an_ablation_on_a_mix_of_maths_code_and_choice_ends_in_a_table(tmp_path,
 
 
 def test_the_first_day_on_a_cluster_as_far_as_it_needs_none(tmp_path):
-    """test_slurm.py runs the commands that need Slurm, and test_rehearsal.py a whole rehearsal."""
+    """test_slurm.py runs the commands that need Slurm, and tests/rehearsal a whole rehearsal."""
     project, guide = Project(tmp_path), "docs/guides/cluster.md"
     write_files(guide, project)
     on_slurm = [
         "salloc --nodes=2 milepost doctor --site slurm/site.yaml",
         "snakemake --profile slurm train_small",
+        "milepost status",
     ]
     assert [command for command in commands(guide) if command in on_slurm] == on_slurm
     printed = {
