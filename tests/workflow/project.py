@@ -86,7 +86,7 @@ class Project:
 def train_recipe(recipe, folder):
     """Train or resume without Snakemake and Ray, which saves the start of their processes."""
     with patch.object(training, "open_nodes", forked_nodes):
-        training.train(recipe, folder, folder.parent / "shared")
+        training.train(recipe, folder, folder.parent / "shared", then_export=False)
     return RunFolder(folder)
 
 
