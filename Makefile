@@ -8,7 +8,7 @@ test: env $(VENV)/vllm/installed $(VENV)/transformer-engine/installed $(VENV)/tr
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: env $(VENV)/trl/installed
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 # Builds both environments for GPU nodes, and tries them as far as a machine without a GPU can.
 check-gpu: env-gpu env-vllm

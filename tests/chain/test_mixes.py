@@ -89,6 +89,7 @@ def test_a_sample_without_a_reward_is_left_out_of_its_group(tmp_path):
 PARTS = "def right(response, label): return response.endswith(' ' + label)\ndef tidy(response): return 1\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [(1, 1), (0.7, 0.2)])
 def test_accuracy_is_that_of_the_correct_part_whatever_the_weights(tmp_path, weights):
     (file := tmp_path / "parts.py").write_text(PARTS)

@@ -28,6 +28,7 @@ def expected(tmp_path_factory):
     return of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_a_run_that_ends_well_equals_an_undisturbed_run_of_its_record(tiny, expected, seed):
     draw, versions, ended_well = random.Random(seed), dict.fromkeys(FILES, 0), 0

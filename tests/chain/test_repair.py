@@ -83,6 +83,7 @@ def copy_of(finished, folder):
     return Tiny(shutil.copytree(finished.path, folder / "copy", symlinks=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["missing", "garbled"])
 @pytest.mark.parametrize(
     "name",

@@ -122,6 +122,7 @@ def test_a_class_still_supplies_the_first_token_that_no_file_names(folder):
     assert loading.load_checked(folder).bos_token == "<s>"
 
 
+@pytest.mark.slow
 def test_a_chat_imports_no_torch_and_leaves_transformers_its_models(tmp_path):
     generate_model(tiny_config("qwen3"), tmp_path)
     script = """

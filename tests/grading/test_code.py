@@ -134,6 +134,7 @@ def test_a_loop_of_tests_cannot_be_cut_short(body):
     assert verdict(f"def even(n): {body}", {"test_list": ["assert all(map(even, [2, 4]))"]}) == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [FUNCTION, STREAMS])
 @pytest.mark.parametrize(
     "runaway",

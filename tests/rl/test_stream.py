@@ -93,6 +93,7 @@ def test_a_stream_trains_on_the_same_prompts_and_on_no_token_that_is_too_old(tin
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("further", [[], ["algorithm.resample=2", "algorithm.retire_after=1"]], ids=len)
 def test_a_resumed_stream_neither_skips_nor_repeats_a_prompt(tiny, further):
     settings = [*AHEAD, "train.steps=8", "rollout.samples=4", *further]

@@ -43,6 +43,7 @@ def converse(engine, delay):
     return [turn for number in range(14) for turn in found[number]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", ["qwen3_moe", "mistral", "deepseek_v3", "nemotron", "qwen3_5_text", "gpt_oss"]
 )

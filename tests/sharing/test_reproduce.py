@@ -46,6 +46,7 @@ def test_a_bundle_names_nobody_and_verifies_anywhere(tiny, tmp_path):
     assert regrade(next(tmp_path.glob("paper/eval/*/step0"))).score.value > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["recipe", "export", "branch"])
 def test_earlier_stages_are_trained_again_too(tiny, start):
     first = tiny.go()

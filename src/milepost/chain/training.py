@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from milepost.chain.epochs import is_uncounted, with_steps
@@ -113,8 +112,16 @@ def _reached(run: RunFolder, steps: int) -> bool:
 def _job(recipe: AnyRecipe) -> Callable[..., Job[Any]]:
     """Import the job of this kind of recipe alone, as RL's brings the engines and the graders with it."""
     if isinstance(recipe, Pretraining):
-        return resolve_name("milepost.pretrain.run:PretrainingJob")
-    return resolve_name("milepost.sft.run:SftJob" if isinstance(recipe, Sft) else "milepost.rl.run:RlJob")
+        from milepost.pretrain.run import PretrainingJob
+
+        return PretrainingJob
+    if isinstance(recipe, Sft):
+        from milepost.sft.run import SftJob
+
+        return SftJob
+    from milepost.rl.run import RlJob
+
+    return RlJob
 
 
 def _start(run: RunSteps) -> Start:

@@ -1,1 +1,1 @@
-"""What a reader gets from runs: scores, a page, a comparison, and a bundle that regenerates them."""
+"""What a reader gets from runs: scores, a page and a comparison."""

@@ -1,6 +1,7 @@
 """Self-contained pages. They have no script and may load nothing, and everything put into them is escaped."""
 
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -31,6 +32,12 @@ class Cell:
 
 
 def render(template: str, **values: object) -> str:
+    page = _templates().get_template(template).render(words=wording, version=version("milepost"), **values)
+    return page.encode(errors="replace").decode()
+
+
+@cache
+def _templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("milepost.report"),
         autoescape=True,
@@ -40,8 +47,7 @@ def render(template: str, **values: object) -> str:
     )
     environment.filters["file_name"] = lambda text: Path(text).name if Path(text).is_absolute() else text
     environment.filters["shorten"] = wording.shorten
-    page = environment.get_template(template).render(words=wording, version=version("milepost"), **values)
-    return page.encode(errors="replace").decode()
+    return environment
 
 
 def run_page(run: RunResults) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache
 from pathlib import Path
 
 
@@ -14,6 +15,7 @@ def hash_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+@cache
 def hash_source() -> str:
     """Hash Milepost's own code. A commit would say nothing of uncommitted edits, or of a wheel."""
     package = Path(__file__).parents[1]
