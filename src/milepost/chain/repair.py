@@ -1,6 +1,6 @@
 """Finding a run's damaged files before any step starts, so that the steps that made them run again.
 
-A step is finished while its manifest exists. So most mending removes a manifest and puts the damaged files aside.
+A step is finished while its manifest exists. So most repairs remove a manifest and put the damaged files aside.
 """
 
 from pathlib import Path
@@ -16,7 +16,7 @@ from milepost.store.trained import mark_trained, metrics_copy, metrics_fault
 
 
 def repair(run: RunSteps) -> None:
-    """Raise if something is lost that the run's result needs. The caller must be the run's only writer."""
+    """Undo each step whose files are damaged, or raise if its result is lost. The caller must be the only writer."""
     folder, last = run.folder, run.recipe.train.last_step
     for model in filter(None, (run.models.base, run.models.published_fp8)):
         _repair_model(model)

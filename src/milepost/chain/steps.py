@@ -1,4 +1,4 @@
-"""One run as the workflow sees it: the manifests of its steps, and which step needs which."""
+"""The graph of a run's steps, which the workflow and `milepost train` both follow."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ class EvalSet:
 
 @dataclass(frozen=True)
 class RunSteps:
+    """The steps of one run: the file that marks each as finished, and the files that each needs."""
+
     recipe: AnyRecipe
     folder: RunFolder
     models: Models
@@ -50,7 +52,7 @@ class RunSteps:
 
     @cached_property
     def eval_names(self) -> dict[str, str]:
-        """By key."""
+        """The name of each evaluation set, by its key."""
         recipe = self.recipe
         return (
             {eval_key(recipe, name): name for name in recipe.eval} if isinstance(recipe, Posttraining) else {}

@@ -17,7 +17,10 @@ _ECHO_SECONDS = 0.3
 
 
 class StopSignals:
-    """USR1, which Slurm sends before the time limit, waits for the step. Ctrl-C and TERM wait only a little."""
+    """Turns signals into a request to save and stop.
+
+    USR1, which Slurm sends before the time limit, waits for the step. Ctrl-C and TERM wait only a little.
+    """
 
     def __init__(self, run: RunFolder) -> None:
         self.run, self.asked = run, False

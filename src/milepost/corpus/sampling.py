@@ -57,7 +57,10 @@ class _Source:
 
 
 class Sequences:
-    """`tokenized` is the folder of the `tokenize` step, or None for mock data. `maps` keeps the index maps."""
+    """The sequences of one split.
+
+    `tokenized` is the folder of the `tokenize` step, or None for mock data. `maps` keeps the index maps.
+    """
 
     def __init__(
         self, recipe: Pretraining, split: str, count: int, vocab: int, tokenized: Path | None, maps: Path

@@ -15,7 +15,7 @@ Z = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class Score:
-    """Fractions: the estimate, and the ends of its 95% interval."""
+    """An estimate and the ends of its 95% interval, as fractions."""
 
     value: float
     low: float

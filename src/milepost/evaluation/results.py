@@ -63,7 +63,7 @@ class Evaluation:
 
     @cached_property
     def samples(self) -> dict[str, list[Response]]:
-        """By the id of their problem, in the problems' order."""
+        """The responses by the id of their problem, in the problems' order."""
         groups: dict[str, list[Response]] = {problem.id: [] for problem in self.problems}
         for response in self.responses:
             groups[response.problem].append(response)

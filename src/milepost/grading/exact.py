@@ -114,7 +114,7 @@ class Answer:
 
     @property
     def key(self) -> str:
-        """Equal for two answers that are plainly the same."""
+        """A text that is equal for two answers that are plainly the same."""
         if (number := self.number) is not None:
             return str(number)
         if self.is_words:

@@ -11,7 +11,10 @@ from milepost.recipe.document import Keys, parse_value
 
 
 class Ledger:
-    """Reading a setting takes it, so whatever no rule has read is left over at the end."""
+    """A script's settings, and the recipe that is made of them.
+
+    Reading a setting takes it, so whatever no rule has read is left over at the end.
+    """
 
     def __init__(self, given: Given, origin: str) -> None:
         self.origin = origin

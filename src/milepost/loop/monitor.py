@@ -17,7 +17,7 @@ _CHECKPOINT = (".metadata", "metadata.json", "metrics.jsonl", "hf/config.json")
 
 
 class Monitor:
-    """Making one checks the trainer as it starts."""
+    """Checks the trainer as it starts and ends, and measures its steps."""
 
     def __init__(self, trainer: TrainerGroup, recipe: Training, run: RunFolder, hf: Path) -> None:
         self.trainer, self.recipe, self.run = trainer, recipe, run

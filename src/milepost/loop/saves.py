@@ -73,7 +73,7 @@ class Saves:
             folder.rename(aside)
         if any(self.run.checkpoints.glob("damaged-*")):
             raise UserError(
-                f"No checkpoint in {self.run.checkpoints} is whole. Mend one and give it its name back, or "
+                f"No checkpoint in {self.run.checkpoints} is whole. Repair one and give it its name back, or "
                 "remove that folder to train from the start."
             )
         return None

@@ -143,7 +143,7 @@ def _open(folder: RunFolder, results: Path) -> RunSteps:
         return RunSteps.of(read_frozen(folder), folder, results)
     except (UserError, OSError) as error:
         raise UserError(
-            f"What {folder.path} needs cannot be told, so nothing is removed. Mend or remove that run. {error}"
+            f"What {folder.path} needs cannot be told, so nothing is removed. Repair or remove that run. {error}"
         ) from None
 
 

@@ -79,7 +79,7 @@ def find_code(file: Path) -> Code:
 
 
 class _Finder(ModuleFinder):
-    """Also follows `sys.path.insert`, PYTHONPATH and folders without `__init__.py`."""
+    """Finds a module's imports, also through `sys.path.insert`, PYTHONPATH and folders without `__init__.py`."""
 
     def __init__(self, root: Path) -> None:
         super().__init__(path=[str(root)])

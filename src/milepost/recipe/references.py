@@ -42,7 +42,7 @@ class Reference:
 
     @property
     def on_hub(self) -> bool:
-        """Of a loaded recipe, in which every local path is absolute."""
+        """Whether it names something on the hub. This holds for a loaded recipe, whose local paths are absolute."""
         made_here = self.is_generated or self.result_of
         return self.kind in ("model", "dataset") and not (made_here or Path(self.value).is_absolute())
 
@@ -65,7 +65,7 @@ class Reference:
 
     @property
     def description(self) -> Path:
-        """Of a local model, the folder with its `config.json`."""
+        """The folder with a local model's `config.json`."""
         return Path(self.value) / "hf" if self.is_checkpoint else Path(self.value)
 
     @property

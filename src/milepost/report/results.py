@@ -56,7 +56,7 @@ class Result:
 
     @cached_property
     def whole(self) -> "Result":
-        """From the start of the first stage."""
+        """The same result, measured from the start of the first stage."""
         return replace(self, before=self.stages[0].before, stages=()) if self.stages else self
 
     @cached_property

@@ -105,7 +105,7 @@ class RunResults:
 
     @cached_property
     def selection(self) -> Selection | None:
-        """None without `select_on`, and until every candidate has its score."""
+        """The choice of a snapshot. None without `select_on`, and until every candidate has its score."""
         if not self.select_on:
             return None
         last = self.recipe.train.last_step
@@ -124,7 +124,7 @@ class RunResults:
 
     @cached_property
     def results(self) -> dict[str, Result]:
-        """Of the sets that have been evaluated before training, after its last step, and at any chosen one."""
+        """The result on each set that was evaluated before training, after its last step, and at any chosen one."""
         results, steps = {}, (0, self.step, self.recipe.train.last_step)
         waits = self.select_on and not self.selection
         done = [name for name in self.keys if set(steps) <= self.evaluated(name).keys() and not waits]

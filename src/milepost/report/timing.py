@@ -35,7 +35,7 @@ _PHASES = {
 
 @dataclass(frozen=True)
 class Timing:
-    """Of the steps that count. Start-up, steps that were taken twice and the jobs before and after are left out."""
+    """Where the steps' time went. Start-up, steps that were taken twice and the jobs before and after are left out."""
 
     device_hours: float
     idle: dict[str, float]

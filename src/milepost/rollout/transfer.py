@@ -18,7 +18,7 @@ from milepost.rollout.http import Endpoint, EngineGone
 
 @dataclass(frozen=True)
 class HandOver[C: Endpoint](ABC):
-    """To engines on the trainer's own devices, where NCCL cannot join the two sides.
+    """Sends weights to engines on the trainer's own devices, where NCCL cannot join the two sides.
 
     Each rank packs the bucket on its device, and the engine's rank there opens that memory by a handle, while the
     next is gathered. Every device needs every stage's tensors, so here they do cross stages.

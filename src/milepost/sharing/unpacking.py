@@ -72,7 +72,7 @@ class Bundle:
 
     @property
     def stages(self) -> dict[str, tuple[Self, int, bool]]:
-        """By the setting that names it: each earlier run, its step, and whether its export is what is used."""
+        """Each earlier run, its step, and whether its export is what is used, by the setting that names it."""
         return {
             setting: (self.read(self.run.folder.path / "stages" / setting), stage["step"], stage["exported"])
             for setting in STAGE_SETTINGS

@@ -19,7 +19,7 @@ def manifest_path(path: Path) -> Path:
 
 
 class Manifest(BaseModel):
-    """Written last, after the step has checked its work. It holds no time, so equal work gives equal bytes."""
+    """A step's record, written after it has checked its work. It holds no time, so equal work gives equal bytes."""
 
     format: int = FORMAT
     step: str

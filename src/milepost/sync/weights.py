@@ -11,10 +11,10 @@ from milepost.trainer.group import TrainerGroup
 
 
 class WeightSync:
-    """On shared devices only one side's large buffers are there at a time.
+    """Keeps the engines' weights those of the trainer.
 
-    Both sides' weights meet on the device during a sync, so the optimiser is offloaded before it and the engines'
-    caches return after it.
+    On shared devices only one side's large buffers are there at a time. Both sides' weights meet on the device during
+    a sync, so the optimiser is offloaded before it and the engines' caches return after it.
     """
 
     def __init__(self, trainer: TrainerGroup, *, colocated: bool, offload: bool) -> None:

@@ -86,7 +86,7 @@ class Together:
 
 
 class Alone:
-    """For a family with layers of another kind, which can be evaluated but not trained: a sequence at a time."""
+    """Runs one sequence at a time, for a family with other kinds of layers, which is only evaluated."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.caches = model, list[Any]()
