@@ -63,7 +63,7 @@ def likely_causes(recipe: Recipe, *, trained: bool = False, far_only: bool = Fal
         "a model.fp8_source that is not a copy of model.source": recipe.model.fp8_source and not trained,
         f"the settings under megatron ({', '.join(recipe.megatron)})": recipe.megatron,
         "the rounding of FP8": _quantized(recipe),
-        "in a mixture, other experts than the engine's, which rollout.routing_replay prevents": not rollout.routing_replay,
+        "in a mixture without rollout.routing_replay, other experts than the engine's": not rollout.routing_replay,
         f"another key of config.json that {rollout.engine} and Megatron take differently": True,
     }
     likely = [cause for cause, applies in causes.items() if applies]
