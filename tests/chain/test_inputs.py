@@ -137,7 +137,7 @@ def test_a_finished_run_needs_none_of_the_users_files(tiny, tmp_path):
 def test_training_needs_only_what_a_rule_of_the_workflow_makes(tmp_path):
     """`milepost train` and Snakemake take one list of inputs, so each must lie where its rule writes."""
     text = "".join(file.read_text() for file in (shipped.ROOT / "workflow" / "rules").glob("*.smk"))
-    outputs = dict(re.findall(r'^rule (\w+):.*?output:\s+f"\{\w+\}(.+?)"', text, re.M | re.S))
+    outputs = dict(re.findall(r'^rule (\w+):(?:\n .*)*?\n +output:\s+f"\{\w+\}(.+?)"', text, re.M))
     rules = set()
     (tmp_path / "book.txt").write_text("Once upon a time.")
     for name, overrides in (
