@@ -126,27 +126,27 @@ class Architecture(ABC):
 
     @abstractmethod
     def megatron_parameters(self) -> Iterator[Parameter]:
-        """Every tensor of the model, under the keys of Megatron's Transformer Engine layers."""
+        """Yield every tensor of the model, under the keys of Megatron's Transformer Engine layers."""
 
     @abstractmethod
     def megatron_extra_states(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """The key and the stack of each `_extra_state`, which holds nothing but must be in a checkpoint."""
+        """Yield the key and the stack of each `_extra_state`, which is empty but must be in a checkpoint."""
 
     def essentials(self, config: dict[str, Any]) -> dict[str, Any]:
-        """What of its config a recipe must carry to describe this model."""
+        """Return what of its config a recipe must carry to describe this model."""
         return dict(config)
 
     def completed(self, config: dict[str, Any]) -> dict[str, Any]:
-        """Its config, with whatever else other libraries need in order to build the model."""
+        """Return its config, with whatever else other libraries need in order to build the model."""
         return dict(config)
 
     def tensor_splits(self) -> dict[str, int]:
-        """What tensor parallelism must divide, by the name that a message gives it."""
+        """Return what tensor parallelism must divide, by the name that a message gives it."""
         widths = {"KV heads": self.kv_heads, "attention heads": self.heads}
         return widths | ({} if self.experts else {"MLP columns": self.ffn})
 
     def context_splits(self, ranks: int = 1) -> dict[str, int]:
-        """What `ranks`, TP × CP, must divide: a recurrence needs whole sequences, so its ranks share out channels."""
+        """Return what `ranks`, TP × CP, must divide. A recurrence's ranks share out channels, and not tokens."""
         return {}
 
     def is_untrained(self, name: str) -> bool:
@@ -158,13 +158,13 @@ class Architecture(ABC):
         return 2 * self.attention_layers * max(1, self.kv_heads // ranks) * self.head_dim
 
     def activations(self, layer: int) -> int:
-        """Roughly how many values a token leaves in this layer for the backward pass."""
+        """Estimate how many values a token leaves in this layer for the backward pass."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         mlp = self.top_k * (3 * self.expert_ffn + 2 * self.hidden) if self.experts else 3 * self.ffn
         return 4 * self.hidden + attention + mlp
 
     def backward_scratch(self, layer: int) -> int:
-        """Roughly how many further values a token needs while this layer's gradient is computed."""
+        """Estimate how many further values a token needs while this layer's gradient is computed."""
         return self.activations(layer)
 
     @property
@@ -191,11 +191,11 @@ class Architecture(ABC):
         return {}
 
     def recurrence_flops(self, length: int) -> float:
-        """A token's forward FLOPs in scans and convolutions."""
+        """Count a token's forward FLOPs in scans and convolutions."""
         return 0
 
     def flops_per_token(self, length: int) -> float:
-        """Forward and backward, in sequences of `length`. Neither masked nor recomputed work counts."""
+        """Count both passes' FLOPs, in sequences of `length`. Neither masked nor recomputed work counts."""
         shares = {Role.EXPERT: self.top_k / (self.experts or 1)}
         shares |= dict.fromkeys((Role.ATTENTION, Role.MLP, Role.MIXER, Role.ROUTER), 1)
         weights = sum(shares.get(spec.role, 0) * prod(spec.shape) for spec in self._tensors.values())
@@ -204,7 +204,7 @@ class Architecture(ABC):
         return 3 * (2 * (weights + self.vocab * self.hidden) + attention + self.recurrence_flops(length))
 
     def tensors(self) -> dict[str, TensorSpec]:
-        """The tensors of a Hugging Face folder, with a name for each expert."""
+        """Return the tensors of a Hugging Face folder, with a name for each expert."""
         return dict(self._tensors)
 
     def has_tensor(self, name: str) -> bool:

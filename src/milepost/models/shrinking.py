@@ -14,7 +14,7 @@ WINDOW = 24
 
 
 def shrink_sizes(sizes: dict[str, Any], layers: int, narrow: bool) -> dict[str, Any]:
-    """The result has every kind of layer of the model, in the least multiple of `layers` that holds them.
+    """Return a small model's config, with every kind of layer in the least multiple of `layers` that holds them.
 
     Its widths divide under TP, EP and CP of 2. GPU kernels exist only for usual widths, so without `narrow`
     the widths stay.

@@ -85,7 +85,7 @@ class Transformer(Architecture):
 
     @cached_property
     def parameters(self) -> int:
-        """As transformers counts them, to which a router's bias is a buffer."""
+        """The number that transformers counts, to which a router's bias is a buffer."""
         return sum(prod(spec.shape) for spec in self._tensors.values() if spec.role is not Role.ROUTER_BIAS)
 
     def is_mixture(self, layer: int) -> bool:

@@ -127,7 +127,7 @@ def _branch_problems(recipe: AnyRecipe, checkpoint: Path) -> Iterator[str]:
 
 
 def function_problems(recipe: Posttraining) -> Iterator[str]:
-    """This imports the user's code, so it waits until the model is here, like the other slower checks."""
+    """Yield what is wrong with the user's functions. It imports them, so it waits until the model is here."""
     calls = {"advantage": "rewards", "policy_loss": "logprobs, old, advantage", "group_filter": "samples"}
     wanted = [
         (f"algorithm.{key}", getattr(recipe.algorithm, key), arguments)

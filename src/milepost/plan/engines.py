@@ -190,7 +190,7 @@ def _fp8_dense_problems(recipe: Posttraining, model: Architecture) -> Iterator[s
 
 
 def _fp8_problems(recipe: Posttraining, model: Architecture) -> Iterator[str]:
-    """No block of scales may straddle two of an engine's ranks."""
+    """Yield a problem if a block of scales would straddle two of an engine's ranks."""
     size, ep = recipe.rollout.engine_devices, recipe.rollout.ep
     width, parts = (model.expert_ffn, size // ep) if model.experts else (model.ffn, size)
     if width % (parts * FP8_BLOCK) == 0 or (parts == 1 and not model.experts):

@@ -91,7 +91,7 @@ def waste(recipe: Recipe, model: Architecture, need: Footprint) -> Iterator[str]
 
 
 def _fullest_engine(recipe: Posttraining, model: Architecture, need: Footprint) -> tuple[str, Parts]:
-    """An evaluation serves the exported weights, which are not FP8, and may have longer responses."""
+    """Find the fullest engine. An evaluation's has weights that are not FP8, and may have longer responses."""
     served = [("An engine", need.engine)]
     for name, protocol in recipe.eval.items():
         parts = engine_bytes(recipe, model, protocol.max_tokens or recipe.rollout.max_tokens, fp8=False)

@@ -39,7 +39,7 @@ def stage_layers(parallel: Parallel, layers: int) -> list[int] | None:
 
 
 def layers_by_stage(parallel: Parallel, layers: int) -> list[list[int]]:
-    """Which layers each pipeline stage holds. Virtual stages go round the pipeline."""
+    """Return the layers that each pipeline stage holds. Virtual stages go round the pipeline."""
     counts, numbers = stage_layers(parallel, layers) or [], iter(range(layers))
     held: list[list[int]] = [[] for _ in counts]
     for _ in range(parallel.vp):

@@ -58,7 +58,7 @@ def branch_fault(ours: Lora | None, theirs: AdapterRecord | None) -> str | None:
 
 
 def model_problems(recipe: Training, model: Architecture, stages: list[list[int]]) -> Iterator[str]:
-    """`stages` has the layers of each pipeline stage."""
+    """Yield what the adapter cannot do with this model. `stages` has the layers of each pipeline stage."""
     if not (lora := recipe.lora):
         return
     if not model.adaptable:

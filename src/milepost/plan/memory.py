@@ -69,7 +69,7 @@ def stages(recipe: Training, model: Architecture) -> list[Stage]:
 
 
 def state_bytes(recipe: Training, stage: Stage) -> Parts:
-    """One rank's weights, gradients and share of the optimiser. Megatron pads its buffers a little more."""
+    """Size one rank's weights, gradients and share of the optimiser. Megatron pads its buffers a little more."""
     grids, width = Grids.of(recipe), _width(recipe)
     dense, expert = stage.trained
     owned = ceil(dense / (grids.dp * recipe.parallel.cp)) + ceil(expert / grids.expert_dp)
@@ -267,7 +267,7 @@ def _kind(parameter: Parameter) -> str:
 
 
 def _placement(parameter: Parameter) -> str:
-    """How tensor and expert parallelism spread a parameter of a layer."""
+    """Return how tensor and expert parallelism spread a parameter of a layer."""
     match parameter.role:
         case Role.EXPERT:
             return "expert"

@@ -14,7 +14,7 @@ _ONLY_RL = ("epochs", "updates", "eval_every", "offload")
 
 
 def problems(recipe: Pretraining, model: Architecture | None, *, divides: bool) -> Iterator[str]:
-    """`divides` says whether the ranks form their grid."""
+    """Yield a pretraining recipe's problems. `divides` says whether the ranks form their grid."""
     corpus, train, parallel, source = recipe.corpus, recipe.train, recipe.parallel, model_reference(recipe)
     for key in _ONLY_RL:
         if getattr(train, key) != type(train).model_fields[key].default:

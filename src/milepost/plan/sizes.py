@@ -17,7 +17,7 @@ from milepost.recipe.references import GENERATED_MODEL
 
 
 def sizes_of(config: dict[str, Any]) -> dict[str, Any]:
-    """What a recipe carries as `model.sizes`."""
+    """Return what a recipe carries as `model.sizes`."""
     return Architecture.from_config(config).essentials(text_model(config))
 
 
@@ -75,7 +75,7 @@ def key_problems(recipe: Training, config: dict[str, Any]) -> Iterator[str]:
 
 
 def misspelt_sizes(recipe: Training, model: Architecture | None) -> Iterator[str]:
-    """A generated model has no config.json to hold its sizes against, and a config may have any key."""
+    """Point out a generated model's keys that look misspelt. It has no config.json to hold them against."""
     if model is None or recipe.model.source != GENERATED_MODEL or not (sizes := recipe.model.sizes):
         return
     known = text_model(model.completed(model.essentials(sizes)))

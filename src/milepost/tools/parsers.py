@@ -124,7 +124,7 @@ def _pairs(text: str, opening: str, closing: str) -> list[tuple[str, str]]:
 
 
 def _typed(name: str, pairs: list[tuple[str, str]], tools: dict[str, Any]) -> ToolCall:
-    """These formats quote nothing, so only a tool's schema can tell the text 12 from the number."""
+    """Give the arguments their schema's types. These formats quote nothing, so 12 may be a text or a number."""
     arguments: dict[str, Any] = {}
     for key, value in pairs:
         schema = tools.get(name, {}).get(key, {})

@@ -55,7 +55,7 @@ def _load(name: str, spec: str) -> Tool:
 
 
 def _arguments(name: str, function: Callable[..., Any], explained: str) -> type[BaseModel]:
-    """An argument may have any name, also one that pydantic keeps for itself, so each goes by an alias."""
+    """Return a model of the arguments. Each goes by an alias, as pydantic keeps some names for itself."""
     bound, fields = getattr(function, "keywords", ()), dict[str, Any]()
     for number, (key, parameter) in enumerate(inspect.signature(function, eval_str=True).parameters.items()):
         if key in bound:

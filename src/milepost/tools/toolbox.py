@@ -56,7 +56,7 @@ class Toolbox:
             return late if limit.expired() else f"{type(error).__name__}: {error}", True
 
     async def _call(self, tool: Tool, arguments: dict[str, Any], limit: asyncio.Timeout) -> Any:
-        """The clock starts when the call does. A plain function cannot be stopped, so a late one is left to end."""
+        """Call a tool, timed from its start. A plain function cannot be stopped, so a late one is left to end."""
         now = asyncio.get_running_loop().time
         if inspect.iscoroutinefunction(tool.function):
             limit.reschedule(now() + self.seconds)

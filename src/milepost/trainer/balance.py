@@ -33,7 +33,7 @@ def _count_real_tokens(router: Any) -> None:
     attach, count_for_bias = router.attach_and_log_load_balancing_loss, router._apply_expert_bias
 
     def attach_once(activation: Tensor, *loss: Any, valid_token_count: Any, **options: Any) -> Tensor:
-        """Megatron takes this count for one rank's, but under a padding mask it has summed it over all in place."""
+        """Attach the loss with one rank's count of tokens. Under a padding mask Megatron has summed that over all."""
         if not valid_token_count:  # A row of padding alone has a loss of 0 / 0.
             return activation
         share = valid_token_count / router.tp_cp_group.size()

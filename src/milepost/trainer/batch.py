@@ -41,7 +41,7 @@ class Loss(Protocol):
         ...
 
     def __call__(self, logprobs: Tensor, entropy: Tensor, example: Example) -> dict[str, Tensor]:
-        """From one example's [scored] log-probabilities and entropies, to scalars that include "loss".
+        """Turn one example's [scored] log-probabilities and entropies into scalars that include "loss".
 
         The trainer adds these over all examples on all ranks and divides by nothing, so the
         normaliser is the loss's own business, and no layout can change it.

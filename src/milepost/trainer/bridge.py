@@ -16,7 +16,7 @@ _real_import = builtins.__import__
 
 
 def _import(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Bridge's LoRA layers import Transformer Engine unguarded, for fused layers that Milepost does not use.
+    """Give Bridge's LoRA layers a placeholder for Transformer Engine, which they import unguarded.
 
     Only that module sees the placeholder: Megatron-Core chooses its layers by trying the same import.
     """

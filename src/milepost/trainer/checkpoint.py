@@ -27,7 +27,7 @@ from milepost.weights.torch_dist import local_key
 
 
 def load(folder: Path, model: Model, optimizer: Optimizer | None = None) -> None:
-    """A missing tensor is an error. The `_extra_state` objects, which differ by kind of layer, are not read.
+    """Load every tensor, or fail. The `_extra_state` objects, which differ by kind of layer, are not read.
 
     With an optimiser this loads what training saved, which under LoRA is the adapter. Without, it loads the base.
     """
@@ -111,7 +111,7 @@ class Save:
 
 
 def _check_coverage(plans: Any, metadata: Any) -> list[str]:
-    """torch also compares all pairs of a tensor's chunks, which for 12,000 experts takes minutes a save."""
+    """Check that chunks add up to their tensors. torch compares all pairs, which takes minutes for 12,000 experts."""
     faults = []
     for key, tensor in metadata.state_dict_metadata.items():
         if chunks := getattr(tensor, "chunks", None):

@@ -63,7 +63,7 @@ class Trainer:
     def logprobs(
         self, examples: Batch, temperature: float = 1.0, reference: bool = False
     ) -> list[NDArray[np.float32]] | None:
-        """Of each example's scored tokens. Only rank 0 gets them."""
+        """Return the log-probabilities of each example's scored tokens. Only rank 0 gets them."""
         with self._as_reference() if reference else nullcontext():
             results = self.passes.run(examples, _keep_logprobs, temperature=temperature, backward=False)
         own = {index: result["logprobs"].cpu().numpy().tobytes() for index, result in results.items()}
@@ -74,7 +74,7 @@ class Trainer:
         return [merged[index] for index in range(size)] if dist.get_rank() == 0 else None
 
     def update(self, examples: Batch, loss: Loss) -> Update:
-        """One optimiser step on the sum of the examples' losses. With no example the gradient is zero."""
+        """Take one optimiser step on the sum of the examples' losses. With no example the gradient is zero."""
         self.model.reseed((self.seed * 1_000_003 + self.optimizer.updates) % 2**31)
         self.optimizer.zero_grad()
         results = self.passes.run(examples, loss, temperature=loss.temperature, backward=True)
@@ -87,11 +87,11 @@ class Trainer:
         return Update(self._add_up(results), grad_norm, lr, scale)
 
     def measure(self, examples: Batch, loss: Loss) -> dict[str, float]:
-        """The sums that `update` would report, from a forward pass alone."""
+        """Return the sums that `update` would report, from a forward pass alone."""
         return self._add_up(self.passes.run(examples, loss, temperature=loss.temperature, backward=False))
 
     def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], Any]) -> Any:
-        """Every rank hands the stream of Hugging Face tensors to `send`, which must take all of it.
+        """Hand the stream of Hugging Face tensors to `send`, which on every rank must take all of it.
 
         A sender that works by stages gets only this stage's tensors.
         """
@@ -133,7 +133,7 @@ class Trainer:
         return save.finish(), save.updates
 
     def hash_files(self, folder: Path, names: list[str]) -> dict[str, str]:
-        """This rank's share of those that exist."""
+        """Hash this rank's share of the files that exist."""
         mine = names[dist.get_rank() :: dist.get_world_size()]
         return {name: hash_file(folder / name) for name in mine if (folder / name).is_file()}
 
@@ -145,7 +145,7 @@ class Trainer:
         checkpoint.load(folder, self.model, self.optimizer)
 
     def describe(self) -> dict[str, Any]:
-        """What was really built, for `Monitor` to hold against the recipe."""
+        """Return what was really built, for `Monitor` to hold against the recipe."""
         groups, chunks = self.model.groups, self.model.chunks
         buffers = [b for chunk in chunks for b in (*chunk.buffers, *chunk.expert_parallel_buffers)]
         sizes = {"tp": groups.tp, "pp": groups.pp, "cp": groups.cp, "ep": groups.ep, "etp": groups.expt_tp}
@@ -206,7 +206,7 @@ class Trainer:
         ]
 
     def _add_up(self, results: dict[int, dict[str, Tensor]]) -> dict[str, float]:
-        """In the order of the examples, so that the layout does not change the rounding."""
+        """Add the results in the order of the examples, so that the layout does not change the rounding."""
         mine = {index: dict(_numbers(result)) for index, result in results.items()}
         sums: Counter[str] = Counter()
         for _, result in sorted(item for part in self._gather(mine) for item in part.items()):
@@ -214,7 +214,7 @@ class Trainer:
         return dict(sums)
 
     def _gather(self, results: dict[int, Any]) -> list[dict[int, Any]]:
-        """On rank 0, the results of each data-parallel rank."""
+        """Gather the results of each data-parallel rank on rank 0."""
         groups = self.model.groups
         return gather_values(results if groups.tp.rank() == groups.cp.rank() == 0 else {})
 

@@ -89,7 +89,7 @@ def _construct_on_cpu() -> None:
 
 
 def _report_cuda_types_to_the_optimizer() -> None:
-    """The optimiser sorts parameters by comparing `tensor.type()` with "torch.cuda.FloatTensor"."""
+    """Make `tensor.type()` name CUDA's types for the optimiser, which sorts parameters by them."""
     real = torch.Tensor.type
 
     def type_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +155,7 @@ def _patch_megatron() -> None:
 
 
 def _skip_lone_collectives() -> None:
-    """A rank with no data-parallel peer owns its buffers whole. gloo would still copy them, several times."""
+    """Skip the collectives of a rank with no data-parallel peer. gloo would copy its buffers several times."""
     from megatron.core.distributed import param_and_grad_buffer
 
     def unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:

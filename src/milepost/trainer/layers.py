@@ -72,7 +72,7 @@ class PieceAttention(torch.nn.Module):
         """How many earlier tokens a token sees."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
-        """[row, heads, size], with fewer heads for keys and values, to [row, heads, size]."""
+        """Attend over [row, heads, size], with fewer heads for keys and values, and return that shape."""
         batch: MicroBatch = options["packed_seq_params"].batch
         if self.cp_group.size() > 1:
             both = gather_from_sequence_parallel_region(torch.stack((key, value), 1), group=self.cp_group)
@@ -105,7 +105,7 @@ class PieceAttention(torch.nn.Module):
 
 
 def _causal(query: Tensor, key: Tensor) -> Tensor:
-    """The queries belong to the last keys. Only a GPU has kernels that need no mask for that."""
+    """Return the mask for queries that belong to the last keys. Only a GPU's kernels need no real one."""
     queries, keys = query.shape[2], key.shape[2]
     if query.is_cuda or queries == keys:
         return causal_lower_right(queries, keys)
@@ -113,7 +113,7 @@ def _causal(query: Tensor, key: Tensor) -> Tensor:
 
 
 def local_layers(config: Any, vp_stage: int | None = None) -> Any:
-    """The spec of one stage's layers."""
+    """Return the spec of one stage's layers."""
     first = get_transformer_layer_offset(config, vp_stage)
     every = config.moe_layer_freq
     mixtures = every if isinstance(every, list) else [n % every == 0 for n in range(config.num_layers)]
@@ -127,7 +127,7 @@ def local_layers(config: Any, vp_stage: int | None = None) -> Any:
 
 
 def local_layer(experts: int | None = None, qk_norm: bool = False, latent: bool = False) -> Any:
-    """The spec of a transformer's layer. Its checkpoint keys are those of Transformer Engine's."""
+    """Return the spec of a transformer's layer. Its checkpoint keys are those of Transformer Engine's."""
     spec = get_gpt_layer_local_spec(
         num_experts=experts, qk_layernorm=qk_norm, multi_latent_attention=latent, normalization="RMSNorm"
     )

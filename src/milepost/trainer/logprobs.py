@@ -21,7 +21,7 @@ def score_tokens(
     group: dist.ProcessGroup,
     main_grad: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability of each target and the entropy at each position, both [N] and fp32.
+    """Return the log-probability of each target and the entropy at each position, both [N] and fp32.
 
     `hidden` is [N, H]. `weight` is this rank's rows of the output layer, which is split over `group`
     and may be padded past `vocab`. The gradient of `hidden` is this rank's term of a sum over `group`.

@@ -70,11 +70,11 @@ class MicroBatch:
     """Whether each place of this rank's row is padding."""
 
     def in_order(self, row: Tensor) -> Tensor:
-        """From the rows of all context-parallel ranks, one after another, to whole examples."""
+        """Turn the rows of all context-parallel ranks, one after another, into whole examples."""
         return row.index_select(0, self._orders[1])
 
     def by_rank(self, row: Tensor) -> Tensor:
-        """The inverse of `in_order`."""
+        """Undo `in_order`."""
         return row.index_select(0, self._orders[0])
 
     @cached_property
@@ -118,7 +118,7 @@ def lay_out(
     share: bool = False,
     fp8: bool = False,
 ) -> MicroBatch:
-    """The row of all context-parallel ranks together is padded to `at_least` tokens.
+    """Pack examples into a row, which over all context-parallel ranks is padded to `at_least` tokens.
 
     With `share`, what all bundles begin with, such as a system message, is in the row once.
     """
@@ -190,7 +190,7 @@ def _block(run: list[int], pieces: list[Piece], device: torch.device) -> Block:
 
 
 def _common_start(examples: Sequence[Example]) -> int:
-    """How many tokens all begin with, and routed alike. A context's last token predicts a scored one."""
+    """Count the tokens that all begin with and routed alike. A context's last token predicts a scored one."""
     if len(examples) < 2:
         return 0
     first, length = examples[0], min(example.start for example in examples) - 1
@@ -203,7 +203,7 @@ def _common_start(examples: Sequence[Example]) -> int:
 
 
 def _branches(bundles: Sequence[Bundle], examples: Sequence[Example], root: int, padding: int) -> list[Piece]:
-    """The `root` tokens of all, then each bundle's shared context, followed by what is each member's own."""
+    """Lay out the `root` tokens of all, then each bundle's shared context, and then each member's own tokens."""
     pieces = [Piece(bundles[0].members[0], 0, root)] if root else []
     for bundle in bundles:
         context: tuple[int, ...] = (0,) if root else ()
@@ -216,7 +216,7 @@ def _branches(bundles: Sequence[Bundle], examples: Sequence[Example], root: int,
 
 
 def _zigzag(spans: list[tuple[int | None, int]], cp: int) -> list[Piece]:
-    """Megatron's layout: of an example's 2 × `cp` parts, rank r has the r-th from each end."""
+    """Cut as Megatron does: of an example's 2 × `cp` parts, rank r has the r-th from each end."""
     order = [
         (span, part) for rank in range(cp) for span in range(len(spans)) for part in (rank, 2 * cp - 1 - rank)
     ]

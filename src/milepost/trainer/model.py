@@ -35,7 +35,7 @@ class Model:
     """Its weights mean nothing until `load_hf` or a checkpoint has filled them."""
 
     def __init__(self, recipe: Training, folder: Path, device: torch.device, *, frozen: bool = False) -> None:
-        """A `frozen` model has no gradients, and serves forward passes alone."""
+        """Build the model. A `frozen` one has no gradients, and serves forward passes alone."""
         self.folder, self.device = folder, device
         self.transformer_engine = uses_transformer_engine(device)
         if self.transformer_engine:
@@ -97,7 +97,7 @@ class Model:
             raise UserError(f"{self.folder} has no finite weights for {', '.join(unfilled[:4])}.")
 
     def sharded_state(self, training: bool = False) -> dict[str, Any]:
-        """Each chunk's sharded state dict. `training` adds what only matters along with the optimiser."""
+        """Return each chunk's sharded state dict. `training` adds what only matters along with the optimiser."""
         metadata = {"dp_cp_group": self.groups.dp_cp, "singleton_local_shards": False}
         states = (chunk.sharded_state_dict(metadata=metadata) for chunk in self.bare)
         return {
@@ -115,7 +115,7 @@ class Model:
         return [parameter for chunk in self.bare for parameter in chunk.parameters()]
 
     def hf_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Every whole tensor in turn, by its Hugging Face name, with any adapter merged in.
+        """Yield every whole tensor in turn, by its Hugging Face name, with any adapter merged in.
 
         All ranks must take them together.
         """
@@ -133,7 +133,7 @@ class Model:
             yield from self._converted(tasks)
 
     def finish_gathering(self) -> None:
-        """With `overlap_param_gather`, other ranks' new weights would arrive only in the next forward pass."""
+        """Gather other ranks' new weights now. With `overlap_param_gather` they would come in the next pass."""
         if self.configs.data_parallel.overlap_param_gather:
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
@@ -153,7 +153,7 @@ class Model:
             self._set(own)
 
     def reseed(self, seed: int) -> None:
-        """For dropout, which a recipe can turn on."""
+        """Seed the generators for dropout, which a recipe can turn on."""
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed + 100 * self.groups.pp.rank())
 
@@ -188,7 +188,7 @@ class Model:
 
     @cached_property
     def _stage_tasks(self) -> list[Any]:
-        """A task remembers what the stages have told each other, so these cannot be those of `_tasks`."""
+        """Bridge's tasks for this stage. A task remembers what stages told each other, so `_tasks` cannot serve."""
         return [task for task in self._new_tasks() if task.param_weight is not None]
 
     def _new_tasks(self) -> list[Any]:

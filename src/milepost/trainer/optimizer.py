@@ -82,7 +82,7 @@ class Optimizer:
         return math.inf if grad_norm is None else float(grad_norm), self.schedule.get_lr({})
 
     def counters(self) -> dict[str, Any]:
-        """What a checkpoint needs besides `updates` and the tensors, as JSON."""
+        """Return what a checkpoint needs besides `updates` and the tensors, as JSON."""
         states = [scaler.state_dict() for scaler in self.scalers]
         scaler = states[0] | {"scale": float(states[0]["scale"])} if states and states[0] else None
         return {"inherited": self.inherited, "scaler": scaler}
@@ -111,7 +111,7 @@ class Optimizer:
                         holder["step"] = updates + inherited
 
     def own_tensors(self) -> Iterator[Tensor]:
-        """The master weights and Adam's moments, as far as they take memory of their own on the device."""
+        """Return the master weights and Adam's moments, as far as they take memory of their own on the device."""
         weights = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
         for part in self.parts:
             masters = [master for group in part.optimizer.param_groups for master in group["params"]]
@@ -121,7 +121,7 @@ class Optimizer:
                     yield tensor
 
     def shards(self, weights: Any) -> list[ShardedTensor]:
-        """This rank's state as views of the live tensors, placed like the model's `weights`.
+        """Return this rank's state as views of the live tensors, placed like the model's `weights`.
 
         The keys and shapes are those of Megatron's `fully_reshardable` format. Megatron gathers the whole
         state on every data-parallel rank to write that. Here each rank writes the slices that it owns.
@@ -141,7 +141,7 @@ class Optimizer:
 
 
 def _place(flat: Tensor, start: int, described: Any, kind: str) -> Iterator[ShardedTensor]:
-    """`flat` holds a value for the elements of one parameter from `start` on."""
+    """Yield the shards of `flat`, which has a value for the elements of one parameter from `start` on."""
     parameter = described.data
     pieces = (
         nested_values([described.build()]) if isinstance(described, ShardedTensorFactory) else [described]

@@ -10,7 +10,7 @@ from milepost.recipe import Pretraining, Training
 
 
 def row_tokens(recipe: Training) -> int:
-    """The buffers have one size, so every micro-batch must have it."""
+    """Return the length of every micro-batch, as the buffers have one size."""
     if not isinstance(recipe, Pretraining) or not recipe.train.micro_batch:
         raise UserError(
             "megatron.tp_comm_overlap needs micro-batches of one size, which only a corpus with "

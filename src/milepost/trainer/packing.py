@@ -37,7 +37,7 @@ class Packing:
     """Examples in a micro-batch, in place of `budget`."""
 
     def plan(self, examples: Sequence[Example]) -> list[list[list[Bundle]]]:
-        """For each rank its micro-batches. All ranks get equally many, some of them empty if need be."""
+        """Return each rank's micro-batches. All ranks get equally many, some of them empty if need be."""
         bundles = sorted(self._bundles(examples), key=lambda bundle: -bundle.tokens)
         step = self.ranks * self.multiple
         most = self.size or math.inf

@@ -148,7 +148,7 @@ class Passes:
         )
 
     def _rotate_by_position(self, module: Any, inputs: Any, angles: Tensor) -> Tensor:
-        """Megatron counts positions from each boundary, but a branch goes on from its shared context."""
+        """Rotate by the batch's positions. Megatron's begin at each boundary, but a branch goes on from its context."""
         assert self.current is not None
         return angles[self.current.positions]
 
@@ -168,7 +168,7 @@ class Passes:
     def _score(
         self, chunk: Any, batch: MicroBatch, temperature: float, **stage: Any
     ) -> tuple[Tensor, Tensor]:
-        """The last stage's output, in place of logits."""
+        """Return the last stage's output, in place of logits."""
         hidden, tp = stage["hidden_states"], self.groups.tp
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=tp)
@@ -205,6 +205,6 @@ class Passes:
         return loss * self.factor, torch.zeros((), dtype=torch.int, device=loss.device), results
 
     def _whole(self, part: Tensor, slots: Tensor, size: int) -> Tensor:
-        """Every context-parallel rank gets whole examples, and differentiates only its own positions."""
+        """Give every context-parallel rank whole examples, of which it differentiates only its own positions."""
         whole = part.new_zeros(size).index_copy(0, slots, part)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(whole, group=self.groups.cp)

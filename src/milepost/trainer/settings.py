@@ -59,7 +59,7 @@ class Configs:
 
 
 def configure(provider: Any, recipe: Training, *, transformer_engine: bool) -> Configs:
-    """`provider` is Bridge's description of the model, which becomes the model's config."""
+    """Return Megatron's configs. `provider` is Bridge's description of the model, and becomes the model's."""
     model = _model(recipe, provider) | (_fused(provider) if transformer_engine else _unfused())
     if recipe.parallel.pp == 2 and recipe.parallel.vp > 1:
         # Batched sends between the same two ranks, in both directions of the pipeline, change places.

@@ -12,7 +12,7 @@ from milepost.errors import UserError
 
 @contextmanager
 def traced(host: Path, device: Path) -> Iterator[None]:
-    """`host` gets torch's execution trace, the graph of operators. `device` gets Kineto's timeline."""
+    """Write torch's execution trace, the graph of operators, to `host`, and Kineto's timeline to `device`."""
     observer = ExecutionTraceObserver().register_callback(str(host))
     with profile(record_shapes=True, execution_trace_observer=observer) as profiler:
         yield
@@ -21,7 +21,7 @@ def traced(host: Path, device: Path) -> Iterator[None]:
 
 @contextmanager
 def nsys_range(device: torch.device) -> Iterator[None]:
-    """What `nsys profile --capture-range=cudaProfilerApi` records, with an NVTX range for each operator."""
+    """Mark what `nsys profile --capture-range=cudaProfilerApi` records, with an NVTX range for each operator."""
     if device.type != "cuda":
         raise UserError("profile.tool is nsys, which needs GPUs. Set it to torch.")
     with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx(record_shapes=True):

@@ -13,7 +13,7 @@ __all__ = ["copy_description", "read_tensors"]
 
 
 def read_tensors(folder: Path) -> Iterator[tuple[str, "Tensor"]]:
-    """The tensors of a Hugging Face folder as stored, a name for each expert, a scale after its weight."""
+    """Yield a Hugging Face folder's tensors as stored, with a name for each expert and a scale after its weight."""
     from milepost.weights.reading import read_tensor
     from milepost.weights.shards import SCALE, read_shards
 

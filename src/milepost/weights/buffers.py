@@ -11,7 +11,7 @@ _free: list[mmap.mmap] = []
 
 
 def borrow(count: int, dtype: torch.dtype) -> Tensor:
-    """As `torch.empty`. The memory is used again once the tensor and all views of it are gone."""
+    """Return an empty tensor, whose memory is used again once it and all views of it are gone."""
     if not _SMALLEST <= count * dtype.itemsize <= _SIZE:
         return torch.empty(count, dtype=dtype)
     try:

@@ -88,7 +88,7 @@ class ChunkReader:
             raise self._damaged() from None
 
     def read(self, box: Box) -> Tensor:
-        """The values in a box of the key's tensor, which lies within the chunk."""
+        """Return the values in a box of the key's tensor, which lies within the chunk."""
         starts = (axis.start - own.start for axis, own in zip(box, self._chunk.box, strict=True))
         first = self._first + sum(start * step for start, step in zip(starts, self._strides, strict=True))
         span = 1 + sum((len(axis) - 1) * step for axis, step in zip(box, self._strides, strict=True))

@@ -50,7 +50,7 @@ def convert(hf_dir: Path, folder: Path) -> None:
 
 
 def plan(source: Source) -> tuple[list[Job], dict[str, bytes]]:
-    """A job for each source shard, and all the small files. Both follow from the headers alone."""
+    """Return a job for each source shard, and all the small files. Both follow from the headers alone."""
     layout = _Layout(source)
     jobs = []
     for number, shard in enumerate(source.shards, 1):
@@ -88,7 +88,7 @@ def _encode(piece: Slice, parameters: list[Parameter], dtype: DType) -> list[Buf
 def _chunks(
     parameters: list[Parameter], name: str, rows: range
 ) -> Iterator[tuple[str, range, tuple[int, ...], tuple[int, ...]]]:
-    """For each chunk that these rows make: its key, its rows, and its offsets and shape in the stacked tensor."""
+    """Yield the key and rows of each chunk that these rows make, and its offsets and shape in the stacked tensor."""
     for parameter in parameters:
         columns = parameter.shape[1:]
         for run, at in parameter.locate(name, rows):
@@ -127,7 +127,7 @@ class _Layout:
         return end
 
     def place_objects(self) -> bytes:
-        """The file of what is not a tensor. All the extra states are empty, and share their bytes."""
+        """Lay out the file of what is not a tensor. All the extra states are empty, and share their bytes."""
         empty, common = _saved([None]), _saved([_COMMON_STATE])
         places = {"common_state/shard_0_1": _StorageInfo(_OBJECTS, len(empty), len(common))}
         for key, stack in self._source.architecture.megatron_extra_states():

@@ -118,7 +118,7 @@ def _fetch(repo_id: str, commit: str) -> Path:
 
 
 def _checked_files(files: Path) -> list[str]:
-    """The names of the model's files. Of a family that Milepost does not know, the shards must be whole."""
+    """Return the names of the model's files. Of a family that Milepost does not know, the shards must be whole."""
     shards = Source.open(files).shards if is_known(read_config(files)) else read_shards(files)
     index = [INDEX] if (files / INDEX).exists() else []
     return [*(shard.path.name for shard in shards), *index, *read_description(files)]
@@ -129,6 +129,6 @@ def _links(path: Path, target: Path) -> bool:
 
 
 def _published_hash(path: Path) -> str:
-    """The cache names a large file by the SHA-256 that the hub gives. The next step checks it as it reads."""
+    """Return a file's SHA-256, which for a large one is its name in the cache. The next step checks it."""
     name = path.readlink().name if path.is_symlink() else ""
     return name if re.fullmatch("[0-9a-f]{64}", name) else hash_contents(path)

@@ -150,7 +150,7 @@ def _write(
 
 
 def _read(name: str, rows: range, saved: Saved, readers: dict[Chunk, ChunkReader]) -> Iterator[Piece]:
-    """What each chunk holds of these rows of the tensor `name`."""
+    """Yield what each chunk holds of these rows of the tensor `name`."""
     axis = len(saved.index)
     for run, at in saved.parameter.locate(name, rows):
         for chunk in saved.chunks:

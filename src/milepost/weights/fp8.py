@@ -17,7 +17,7 @@ _CPU_BAND, _GPU_BAND = 1 << 19, 1 << 26
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, K] to e4m3 [N, K] and fp32 [ceil(N/128), ceil(K/128)], such that weight ≈ q × scale.
+    """Turn [N, K] into e4m3 [N, K] and fp32 [ceil(N/128), ceil(K/128)], such that weight ≈ q × scale.
 
     A block's scale is its largest magnitude / 448, or 1 if the block is zero. It is not finite if a value
     in the block is not.
@@ -32,7 +32,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 def quantize_into(
     q: Tensor, scale: Tensor, weight: Tensor, squares: list[tuple[float, float]] | None = None
 ) -> None:
-    """`squares` gains, for each band of rows, the sums of the squared errors and of the squared weights."""
+    """Fill `q` and `scale`, and add to `squares` each band's sums of squared errors and of squared weights."""
     # CUDA divides by a Python number by multiplying with its inverse, which rounds unlike a CPU.
     largest = scale.new_tensor(_LARGEST)
     for rows, block_rows in _bands(weight):
@@ -51,7 +51,7 @@ def quantize_into(
 
 @torch.no_grad()
 def dequantize(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """q × scale, computed in fp32 and rounded once to `dtype`."""
+    """Return q × scale, computed in fp32 and rounded once to `dtype`."""
     if scale.shape != scale_shape(q.shape):
         raise ValueError(
             f"A weight of shape {list(q.shape)} cannot have scales of shape {list(scale.shape)}."
@@ -66,7 +66,7 @@ def dequantize(q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 def quantize_stream(
     tensors: Iterable[tuple[str, Tensor]], architecture: Architecture
 ) -> Iterator[tuple[str, Tensor]]:
-    """What an FP8 folder of these tensors would hold: each scale comes right after its weight."""
+    """Yield what an FP8 folder of these tensors would hold: each scale comes right after its weight."""
     specs = architecture.tensors()
     for name, tensor in tensors:
         if name not in specs or not specs[name].quantized:
@@ -93,7 +93,7 @@ def _bands(matrix: Tensor) -> Iterator[tuple[slice, slice]]:
 
 
 def _blocks(matrix: Tensor) -> Tensor:
-    """As [block row, row, block column, column], with zeros past a ragged edge."""
+    """Return it as [block row, row, block column, column], with zeros past a ragged edge."""
     rows, columns = matrix.shape
     if rows % BLOCK or columns % BLOCK:
         matrix = pad(matrix, (0, -columns % BLOCK, 0, -rows % BLOCK))
@@ -110,7 +110,7 @@ def _spread(scale: Tensor) -> Tensor:
 
 
 def _widen(q: Tensor) -> Tensor:
-    """`q.float()`, which a CPU does value by value, several times faster."""
+    """Return `q.float()`, several times as fast as a CPU does that value by value."""
     if not q.is_cpu or (q.view(torch.int8) & _NAN).max() == _NAN:
         return q.float()
     return _as_fp16(q).float().mul_(_FP16_RATIO)
@@ -122,6 +122,6 @@ def _as_fp16(q: Tensor) -> Tensor:
 
 
 def _sum_of_squares(values: Tensor) -> float:
-    """In fp64 only where fp32 may have overflowed or underflowed."""
+    """Add up the squares, in fp64 only where fp32 may have overflowed or underflowed."""
     total = float(torch.dot(values.flatten(), values.flatten()))
     return total if 1e-30 < total < 1e30 else float(values.double().square_().sum())

@@ -53,7 +53,7 @@ def for_pretraining(name: str, spec: TensorSpec, model: Architecture, config: di
 
 
 def medium_decay(groups: int, taps: int = 128) -> Tensor:
-    """[groups, 1, taps]: Evo 2's envelope of the medium filters, from nearly flat to very steep."""
+    """Return Evo 2's envelope of the medium filters [groups, 1, taps], from nearly flat to very steep."""
     rates = torch.logspace(-2, 2, groups, device="cpu")
     return (-rates[:, None, None] * torch.linspace(0, 1, taps, device="cpu")).exp()
 

@@ -22,7 +22,7 @@ class Output:
     folder: Path
 
     def note(self, name: str) -> dict[str, Any]:
-        """What was noted when the file `name` was finished, or nothing if it has changed since."""
+        """Return what was noted when the file `name` was finished, or nothing if it has changed since."""
         path, note = self.folder / name, self._journal(name, "json")
         if not (path.exists() and note.exists()) or path.stat().st_mtime_ns > note.stat().st_mtime_ns:
             return {}
@@ -30,11 +30,11 @@ class Output:
         return noted if noted["bytes"] == path.stat().st_size else {}
 
     def partial(self, name: str) -> Path:
-        """Where `name` is written until it is finished."""
+        """Return where `name` is written until it is finished."""
         return self._journal(name, "partial")
 
     def occupied(self, name: str) -> int:
-        """The bytes that removing `name` would free."""
+        """Count the bytes that removing `name` would free."""
         return sum(path.stat().st_size for path in (self.partial(name), self.folder / name) if path.exists())
 
     def commit(self, name: str, note: dict[str, Any]) -> None:
@@ -44,7 +44,7 @@ class Output:
         write_json(self._journal(name, "json"), note | {"bytes": path.stat().st_size})
 
     def remove(self, names: Iterable[str]) -> None:
-        """The manifest goes first, so that the folder does not look finished without these files."""
+        """Remove the manifest and then these files, so that the folder never looks finished without them."""
         for name in (MANIFEST, *names):
             for path in (self._journal(name, "json"), self.partial(name), self.folder / name):
                 path.unlink(missing_ok=True)
@@ -113,7 +113,7 @@ def read_claim(folder: Path) -> dict[str, Any]:
 
 
 def _check_owner(folder: Path, step: str, names: Collection[str]) -> list[str]:
-    """The files that the step has written here before."""
+    """Refuse a folder that is not this step's, and return the files that it has written here before."""
     claim = read_claim(folder)
     if claim.get("step", step) != step:
         raise UserError(f"{folder} holds the output of `milepost {claim['step']}`. Give another folder.")

@@ -24,7 +24,7 @@ class Record:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """The items of a subclass of dict are dropped, as are those of a subclass of list."""
+        """Drop the items of a subclass of dict, like those of a subclass of list."""
 
     def extend(self, items: Any) -> None:
         pass

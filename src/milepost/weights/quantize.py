@@ -138,6 +138,6 @@ def _quantize(piece: Slice, scale: Tensor, squares: list[tuple[float, float]]) -
 
 
 def _relative_error(squares: list[tuple[float, float]]) -> float:
-    """‖dequantised − weight‖ / ‖weight‖. `fsum` does not depend on the order in which the slices ended."""
+    """Return ‖dequantised − weight‖ / ‖weight‖, whatever the order in which the slices ended."""
     error, total = fsum(error for error, _ in squares), fsum(total for _, total in squares)
     return float(f"{sqrt(error / total):.4g}") if total else 0.0

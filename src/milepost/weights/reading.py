@@ -41,7 +41,7 @@ class Slice:
 def read_slices(
     source: Source, shard: Shard, hashes: dict[str, str], untrained: bool = False
 ) -> Iterator[Slice]:
-    """The shard's weights in the order of the file, whose SHA-256 is in `hashes` after the last.
+    """Yield the shard's weights in the order of the file, whose SHA-256 is in `hashes` after the last.
 
     With `untrained`, the tensors outside the text model come too, as they are stored.
     """
@@ -108,5 +108,5 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 
 def raw(tensor: Tensor) -> memoryview:
-    """The bytes of a contiguous tensor, not copied."""
+    """Return the bytes of a contiguous tensor, not copied."""
     return tensor.view(-1).view(torch.uint8).numpy().data

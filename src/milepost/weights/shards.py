@@ -96,7 +96,7 @@ class Shard:
 
 
 def read_shards(folder: Path) -> list[Shard]:
-    """The folder's shards, checked against its index, with fused experts taken apart.
+    """Return the folder's shards, checked against its index, with fused experts taken apart.
 
     MXFP4's blocks and scales are named as an FP8 weight and its scales are.
     """
@@ -127,7 +127,7 @@ def read_shard(path: Path) -> Shard:
 
 
 def read_index(path: Path) -> dict[str, set[str]]:
-    """The names of the tensors in each shard."""
+    """Return the names of the tensors in each shard."""
     weight_map = read_object(path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise UserError(f"{path} has no weight_map.")
@@ -151,7 +151,7 @@ def no_weights(place: str, files: list[str]) -> str:
 
 
 def some(names: Iterable[str]) -> str:
-    """The first few of possibly very many names, for a message."""
+    """List the first few of possibly very many names, for a message."""
     names = sorted(names)
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
 
@@ -241,7 +241,7 @@ def fuse_experts(entries: Iterable[Entry]) -> dict[Entry, list[Entry]]:
 
 
 def _experts(tensor: Stored) -> Iterator[Stored]:
-    """transformers 5 stacks a layer's experts in one tensor, in which each has its gate and then its up."""
+    """Take apart the tensor in which transformers 5 stacks a layer's experts, each with its gate and then its up."""
     fused = _FUSED_EXPERTS.fullmatch(tensor.name)
     parts = fused[2].split("_") if fused else []
     if not fused or len(tensor.shape) != 3 or not tensor.nbytes or tensor.shape[1] % len(parts):
@@ -258,7 +258,7 @@ def _experts(tensor: Stored) -> Iterator[Stored]:
 
 
 def header_of(entries: Iterable[Entry]) -> bytes:
-    """What precedes the bytes of these tensors in a shard."""
+    """Return what precedes the bytes of these tensors in a shard."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for entry in entries:
@@ -270,7 +270,7 @@ def header_of(entries: Iterable[Entry]) -> bytes:
 
 
 def size_of(entries: list[Entry]) -> int:
-    """The size of a shard of these tensors."""
+    """Return the size of a shard of these tensors."""
     return len(header_of(entries)) + sum(entry.nbytes for entry in entries)
 
 
@@ -290,7 +290,7 @@ def split(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
 
 
 def index_of(shards: dict[str, list[Entry]]) -> dict[str, bytes]:
-    """The index file by its name, or nothing if these shards need none."""
+    """Return the index file by its name, or nothing if these shards need none."""
     if list(shards) == [SINGLE]:
         return {}
     total = sum(entry.nbytes for entries in shards.values() for entry in entries)

@@ -80,11 +80,11 @@ class Source:
         return [tensor for tensor in shard.tensors if tensor.name in self.weights]
 
     def dtype_of(self, weight: Stored) -> DType:
-        """Its type once it is dequantised."""
+        """Return a tensor's type once it is dequantised."""
         return self.dtype if weight.quantized else weight.dtype
 
     def files_for(self, shard: Shard) -> set[Path]:
-        """The files that are read to work on `shard`."""
+        """Return the files that are read to work on `shard`."""
         others = (self.scales.get(tensor.name) or self.twins.get(tensor.name) for tensor in shard.tensors)
         return {shard.path, *(other.path for other in others if other)}
 
@@ -93,7 +93,7 @@ class Source:
         return [repr(self.architecture), self.dtype.name]
 
     def dropped(self) -> list[str]:
-        """The stored tensors that say nothing new."""
+        """Return the stored tensors that say nothing new."""
         names = (tensor.name for shard in self.shards for tensor in shard.tensors)
         kept = self.weights | self.untrained
         return [name for name in names if name not in kept and not name.endswith(SCALE)]

@@ -52,7 +52,7 @@ class Stream:
             self._pending.popleft().result()
 
     def add_bytes(self, content: Buffer) -> None:
-        """`content` is read only after all earlier work is done, so that work may still fill it."""
+        """Append `content`. It is read only after all earlier work is done, so that work may still fill it."""
         self.add(lambda: [content])
 
     def drain(self) -> None:
@@ -112,7 +112,7 @@ def write_files(
 
 
 def _keys(jobs: list[Job], settings: object) -> dict[str, str]:
-    """What each file's bytes follow from. Writing to an input always moves its ctime."""
+    """Return what each file's bytes follow from. Writing to an input always moves its ctime."""
 
     @cache
     def stamp(path: Path) -> tuple[int, ...]:

@@ -62,7 +62,7 @@ class Key:
 
 
 def find_checkpoint(folder: Path) -> Path:
-    """The folder with torch's files: `folder` itself, or the one in it that Megatron would load."""
+    """Return the folder with torch's files: `folder` itself, or the one in it that Megatron would load."""
     if not folder.is_dir():
         raise UserError(f"There is no folder {folder}.")
     if (folder / TRACKER).exists():
@@ -137,7 +137,7 @@ def local_key(key: str) -> str:
 
 
 def _places(parameter: Parameter) -> list[tuple[str, tuple[int, ...]]]:
-    """The keys and indices that it may have. Megatron can also give each layer keys of its own."""
+    """Return the keys and indices that it may have. Megatron can also give each layer keys of its own."""
     places = []
     for key in dict.fromkeys((parameter.key, local_key(parameter.key))):
         places.append((key, parameter.index))
@@ -147,7 +147,7 @@ def _places(parameter: Parameter) -> list[tuple[str, tuple[int, ...]]]:
 
 
 def _read_metadata(folder: Path) -> dict[str, Key]:
-    """The tensors that are weights."""
+    """Return the tensors that are weights."""
     path = folder / METADATA
     with path.open("rb") as file:
         refuse_lfs_pointer(file.peek(), str(path))

@@ -56,7 +56,7 @@ class GptOss(Transformer):
         )
 
     def mixture(self) -> Iterator[Parameter]:
-        """Each of the experts' tensors holds all of them."""
+        """Yield the router and the experts. Each of the experts' tensors holds all of them."""
         yield parts.tensor("mlp.router.weight", "mlp.router.weight", Role.ROUTER, self.experts, self.hidden)
         yield parts.tensor("mlp.router.bias", "mlp.router.bias", Role.ROUTER, self.experts)
         shapes = {"gate_up": (self.hidden, 2 * self.expert_ffn), "down": (self.expert_ffn, self.hidden)}

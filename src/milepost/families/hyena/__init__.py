@@ -146,7 +146,7 @@ class Hyena(Architecture):
         return sizes
 
     def vortex_config(self) -> dict[str, Any]:
-        """What vortex's `StripedHyena` is built from."""
+        """Return what vortex's `StripedHyena` is built from."""
         places = {"S": "hcs_layer_idxs", "D": "hcm_layer_idxs", "H": "hcl_layer_idxs", "*": "attn_layer_idxs"}
         return {
             **{key: [n for n, kind in enumerate(self.pattern) if kind == k] for k, key in places.items()},
@@ -193,7 +193,7 @@ class Hyena(Architecture):
                 yield parameter.key.removesuffix("weight") + "_extra_state", ()
 
     def _mixer(self, kind: str) -> Iterator[Parameter]:
-        """In vortex's files the three projections take turns, by head or by channel, as Megatron wants them."""
+        """Yield a mixer's tensors. In vortex's files the three projections take turns, by head or by channel."""
 
         def row(key: str, name: str, role: Role, *shape: int) -> Parameter:
             return Parameter(f"self_attention.{key}", {name: TensorSpec(shape, role)})
@@ -234,7 +234,7 @@ class Hyena(Architecture):
 
 
 def resolved(config: dict[str, Any]) -> dict[str, Any]:
-    """The config with every field of its size that it does not state."""
+    """Return the config with every field of its size that it does not state."""
     if str(config.get("size")) not in SIZES:
         raise UserError(f"size is {config.get('size')!r}, but should be one of {', '.join(SIZES)}.")
     for key in config:

@@ -83,7 +83,7 @@ class _GatedMLP(MLP):
     config: Any
 
     def set_layer_number(self, number: int) -> None:
-        """Megatron calls this, and counts from 1."""
+        """Take the layer's number from Megatron, which counts from 1."""
         if number > 1 and not self.config.hyena.gelu_everywhere:
             self.config = copy(self.config)
             self.config.activation_func = torch.nn.Identity()
@@ -96,7 +96,7 @@ def _layers(config: Any, vp_stage: int | None = None) -> Any:
 
 
 def _layer(config: Any, kind: str) -> Any:
-    """The norms are ours also with Transformer Engine, so none is fused into its linear layers."""
+    """Return a layer's spec. The norms are always ours, so none is fused into a linear layer."""
     column, row, attention = ColumnParallelLinear, RowParallelLinear, PieceAttention
     if config.transformer_impl != "local":
         column, row = transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear

@@ -8,14 +8,14 @@ from torch.nn.functional import conv1d, pad
 
 
 def direct(signal: Tensor, taps: Tensor) -> Tensor:
-    """`taps` is [groups, 1, count], and the last of them weighs the present. A group's channels are adjacent."""
+    """Convolve with `taps` [groups, 1, count], whose last weighs the present. A group's channels are adjacent."""
     channels = signal.shape[1]
     taps = taps.repeat_interleave(channels // len(taps), 0).to(signal.dtype)
     return conv1d(pad(signal, (taps.shape[-1] - 1, 0)), taps, groups=channels)
 
 
 def by_fft(signal: Tensor, response: Tensor) -> Tensor:
-    """`response` is [groups, lags], and its first value weighs the present. The result is fp32."""
+    """Convolve in fp32 with `response` [groups, lags], whose first value weighs the present."""
     length = signal.shape[-1]
     response = response[:, :length].float()
     points = _smooth(length + response.shape[-1] - 1)  # With fewer, the end would wrap around to the start.
@@ -37,5 +37,5 @@ def modal_response(log_poles: Tensor, residues: Tensor, length: int) -> Tensor:
 
 
 def _smooth(least: int) -> int:
-    """A size that transforms quickly, at most a quarter above `least`."""
+    """Return a size that transforms quickly, at most a quarter above `least`."""
     return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 7))

@@ -15,7 +15,7 @@ from milepost.weights.initialization import medium_decay
 
 
 def split_parameter(config: Any, *shape: int) -> torch.nn.Parameter:
-    """This rank's rows of a parameter that tensor parallelism splits."""
+    """Return this rank's rows of a parameter that tensor parallelism splits."""
     rows = shape[0] // config.tensor_model_parallel_size
     zeros = torch.zeros(rows, *shape[1:], dtype=config.params_dtype, device=torch.cuda.current_device())
     parameter = torch.nn.Parameter(zeros)
@@ -50,7 +50,7 @@ class Anchored(torch.nn.Module):
         self.start = torch.zeros(len(self.change), *shape[1:], device=self.change.device)
 
     def forward(self) -> Tensor:
-        """The rows of this context-parallel rank, in fp32."""
+        """Return the rows of this context-parallel rank, in fp32."""
         return self._value().chunk(self.cp_group.size())[self.cp_group.rank()]
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:

@@ -47,7 +47,7 @@ class HyenaMixer(MegatronModule):
         )
 
     def forward(self, hidden: Tensor, packed_seq_params: PackedRow, **_: Any) -> tuple[Tensor, Tensor]:
-        """[row, 1, hidden] to the same, and the bias that is still to be added."""
+        """Turn [row, 1, hidden] into the same, and return that with the bias that is still to be added."""
         batch = packed_seq_params.batch
         assert batch is not None
         row, _ = self.linear_qkv(hidden)
@@ -63,7 +63,7 @@ class HyenaMixer(MegatronModule):
         return self.linear_proj(row.view(len(row), 1, -1))
 
     def _mix(self, projected: Tensor) -> Tensor:
-        """[sequences, length, 3 × channels] to [sequences × length, channels]."""
+        """Turn [sequences, length, 3 × channels] into [sequences × length, channels]."""
         taps = self.convolution.chunk(self.cp_group.size())[self.cp_group.rank()]
         query, key, value = direct(projected.mT, taps).unflatten(1, (-1, 3)).unbind(2)
         return (query * self.filter(key * value)).mT.flatten(0, 1).contiguous()

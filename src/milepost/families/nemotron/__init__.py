@@ -118,7 +118,7 @@ class NemotronH(Architecture):
 
     @property
     def _inner(self) -> int:
-        """Not `expand` × hidden, which the config also has."""
+        """The mixer's width. It is not `expand` × hidden, which the config also has."""
         return self.mamba_heads * self.mamba_head_dim
 
     def aliases(self) -> dict[str, str]:

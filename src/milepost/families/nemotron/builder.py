@@ -58,7 +58,7 @@ class NemotronProvider(HybridModelProvider):
 def _forward(
     model: Any, input_ids: Tensor, position_ids: Tensor, output_processor: Callable[..., Any], **row: Any
 ) -> Any:
-    """Megatron's hybrid model always makes all the logits. Its GPT model has this way around that."""
+    """Hand the hidden states to `output_processor`. Megatron's hybrid model would make all the logits."""
     hidden = model.embedding(input_ids, position_ids) if model.pre_process else None
     hidden = model.decoder(hidden_states=hidden, **row)
     if not model.post_process:
@@ -67,7 +67,7 @@ def _forward(
 
 
 def _local_stack(experts: int | None) -> Any:
-    """Its checkpoint keys are those of Transformer Engine's layers."""
+    """Return the local layers' spec, whose checkpoint keys are those of Transformer Engine's layers."""
     mixer = MambaMixerSubmodules(in_proj=ColumnParallelLinear, out_proj=RowParallelLinear)
     mamba = MambaLayerSubmodules(
         norm=RMSNorm,

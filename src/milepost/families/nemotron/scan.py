@@ -59,7 +59,7 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, chunk: int) -> Tens
     groups, chunk = b.shape[1], min(chunk, length)
 
     def in_chunks(values: Tensor) -> Tensor:
-        """[length, ...] to [chunks, groups, heads of a group or 1, chunk, size]."""
+        """Turn [length, ...] into [chunks, groups, heads of a group or 1, chunk, size]."""
         values = pad(values, (0, 0, 0, 0, 0, -length % chunk))
         return values.unflatten(1, (groups, -1)).unflatten(0, (-1, chunk)).movedim(1, 3)
 

@@ -85,7 +85,7 @@ class Qwen35(Transformer):
         return name.startswith(("model.visual.", "mtp."))
 
     def aliases(self) -> dict[str, str]:
-        """transformers saves the text model alone under the names that it has beside a vision tower."""
+        """Return the names that tensors have beside a vision tower, which transformers keeps even without one."""
         inner = (name for name in self._tensors if self.prefix == "model." and name != self.head)
         return {name.replace("model.", "model.language_model.", 1): name for name in inner}
 
@@ -121,7 +121,7 @@ class Qwen35(Transformer):
         }
 
     def shrunken(self, config: dict[str, Any], layers: int, narrow: bool) -> dict[str, Any]:
-        """The small model has no vision tower."""
+        """Return the config of a small model, which has no vision tower."""
         pattern, names = every_kind(self.pattern, layers), {symbol: name for name, symbol in _KINDS.items()}
         sizes = super().shrunken({k: v for k, v in config.items() if k not in _OUTER}, len(pattern), narrow)
         text = {"model_type": self.loaded_as(self.family), "layer_types": [names[kind] for kind in pattern]}

@@ -17,7 +17,7 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, rat
     length, chunk = len(query), min(CHUNK, len(query))
 
     def in_chunks(values: Tensor) -> Tensor:
-        """[length, heads, size] to [chunks, heads, chunk, size]."""
+        """Turn [length, heads, size] into [chunks, heads, chunk, size]."""
         return pad(values, (0, 0, 0, 0, 0, -length % chunk)).unflatten(0, (-1, chunk)).transpose(1, 2)
 
     query, key, value, log_decay, rate = map(

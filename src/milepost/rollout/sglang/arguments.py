@@ -17,7 +17,7 @@ _KEPT_BACK = 8
 
 
 def command_lines(recipe: Posttraining, folder: Path, site: Site) -> list[list[str]]:
-    """SGLang's arguments for each node of the engine."""
+    """Return SGLang's arguments for each node of the engine."""
     nodes = by_node(site.slots)
     options = _options(recipe, folder, site) | further_options(recipe.rollout.options, RESERVED)
     lines = []
@@ -35,7 +35,7 @@ def command_lines(recipe: Posttraining, folder: Path, site: Site) -> list[list[s
 
 
 def _options(recipe: Posttraining, folder: Path, site: Site) -> dict[str, Any]:
-    """No `random_seed`: with one, every engine and every restart would replay the same random numbers."""
+    """Return what all nodes share. With a `random_seed`, every engine and restart would draw the same numbers."""
     rollout, on_cpu = recipe.rollout, site.device == "cpu"
     options: dict[str, Any] = {
         "device": site.device,

@@ -23,7 +23,7 @@ class Client(Endpoint):
         dp_rank: int | None,
         or_later: bool = False,
     ) -> Completion:
-        """One request a sample: with a seed, SGLang's `n` returns the same sample n times."""
+        """Send one request a sample: with a seed, SGLang's `n` returns the same sample n times."""
         reply = await self.ask(
             "/generate",
             input_ids=request.prompt,

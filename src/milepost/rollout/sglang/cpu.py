@@ -81,7 +81,7 @@ def _honour_seeds() -> None:
 
 
 def _hash(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    """32 random bits for each word of each row, as a function of the row's seed and position."""
+    """Return 32 random bits for each word of each row, as a function of the row's seed and position."""
     keys = zip(seeds.tolist(), positions.tolist(), strict=True)
     rows = [np.random.default_rng(key).integers(2**32, size=len(columns)) for key in keys]
     return torch.from_numpy(np.stack(rows))

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def install() -> None:
-    """The model does not tell its routers their layer, so each would record its choices over every layer's."""
+    """Tell each router its layer. Otherwise each would record its choices over every layer's."""
     from sglang.srt.models.nemotron_h import NemotronHMoE
 
     build = NemotronHMoE.__init__

@@ -15,7 +15,7 @@ NUMBER_ROUTERS = "MILEPOST_ENGINE_NUMBER_ROUTERS"
 
 
 def parse(arguments: list[str]) -> Any:
-    """SGLang's own parser would take a misspelt flag for the one that it abbreviates."""
+    """Parse SGLang's arguments. Its own parser would take a misspelt flag for the one that it abbreviates."""
     from sglang.srt.server_args import ServerArgs
 
     os.environ["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"  # Ours is longer by what SGLang keeps back.
@@ -50,14 +50,14 @@ def keep_megatron_out() -> None:
 
 
 def _without_early_traceback(record: logging.LogRecord) -> bool:
-    """Without a warm-up, SGLang may call itself before it listens. That traceback would bury a real cause."""
+    """Drop the traceback of SGLang calling itself before it listens, which would bury a real cause."""
     if record.msg == "post-warmup freeze_gc failed":
         record.exc_info = None
     return True
 
 
 def _keep_out_of_logs(key: str) -> None:
-    """At the level `info`, SGLang logs all its arguments."""
+    """Hide the key. At the level `info`, SGLang logs all its arguments."""
     make = logging.getLogRecordFactory()
 
     def make_without_key(*arguments: Any, **options: Any) -> logging.LogRecord:

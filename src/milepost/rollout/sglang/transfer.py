@@ -40,7 +40,7 @@ class Broadcast(StageSender):
     timeout: timedelta
 
     def begin(self, bucket: Bucket, stage: int, missed: Missed) -> Callable[[], Missed]:
-        """A group breaks with any of its members, so then all engines have missed the update."""
+        """Begin an update. A group breaks with any of its members, and then all engines have missed it."""
         if missed:
             return lambda: missed
         name, pool = f"{self.group}-{stage}", ThreadPoolExecutor(len(self.engines))

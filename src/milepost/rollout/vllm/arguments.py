@@ -17,7 +17,7 @@ _MIDDLEWARE = ("milepost_guard.RequireKey", "milepost_logprobs.Packed")
 
 
 def raw_logprobs(recipe: Posttraining) -> bool:
-    """vLLM's log-probabilities are from before the temperature, or from after top-p and top-k.
+    """Whether vLLM's log-probabilities are from before the temperature, and not from after top-p and top-k.
 
     The first are ours at temperature 1, and the second when nothing is truncated.
     """
@@ -25,7 +25,7 @@ def raw_logprobs(recipe: Posttraining) -> bool:
 
 
 def command_lines(recipe: Posttraining, folder: Path, site: Site) -> list[list[str]]:
-    """vLLM's arguments for each node of the engine. Only the first node serves HTTP."""
+    """Return vLLM's arguments for each node of the engine. Only the first node serves HTTP."""
     options, further = _options(recipe, site), further_options(recipe.rollout.options, RESERVED)
     options["max_model_len"] = served_context(folder)
     for name, value in further.items():

@@ -40,7 +40,7 @@ class Client(Endpoint):
         dp_rank: int | None,
         or_later: bool = False,
     ) -> Completion:
-        """`raw` says which log-probabilities the server gives. Where they are not ours, they are NaN."""
+        """Sample a response. `raw` says which log-probabilities the server gives; if not ours, they become NaN."""
         if 0 < sampling.temperature < VLLM_MIN_TEMPERATURE:
             raise UserError(
                 f"vLLM would raise a temperature of {sampling.temperature:g} to {VLLM_MIN_TEMPERATURE}. "
@@ -85,7 +85,7 @@ class Client(Endpoint):
 
 
 def _logprobs(given: dict[str, Any], tokens: list[int]) -> np.ndarray:
-    """From the array that `inside/milepost_logprobs.py` writes, or else from vLLM's own entries."""
+    """Read the array that `inside/milepost_logprobs.py` writes, or else vLLM's own entries."""
     if "float32" in given:
         logprobs, matched = np.frombuffer(base64.b64decode(given["float32"]), "<f4"), True
     else:

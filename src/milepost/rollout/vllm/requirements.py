@@ -19,7 +19,7 @@ RESERVED = (
 
 
 def find_python(recipe: Posttraining, device: str) -> Path:
-    """It is not resolved: a virtual environment's Python is a link, and knows its packages by its place."""
+    """Return vLLM's Python, unresolved: a virtual environment's is a link, and knows its packages by its place."""
     stated = recipe.rollout.python
     if stated is None and device == "cpu":
         raise UserError("vLLM's official build cannot serve on a CPU. Set rollout.engine to local or sglang.")

@@ -130,11 +130,11 @@ class Relayed(StageSender):
 
 
 def _handle(bucket: Bucket) -> str:
-    """Only torch's own types are in it. `inside/milepost_weights.py` opens it."""
+    """Return a handle to the bucket, of only torch's own types. `inside/milepost_weights.py` opens it."""
     entries = [(entry.name, entry.dtype, entry.shape) for entry in bucket.entries]
     return base64.b64encode(ForkingPickler.dumps((entries, reductions.reduce_tensor(bucket.data)))).decode()
 
 
 def _post(engine: Client, handles: list[str]) -> None:
-    """vLLM gives each rank its item of the list."""
+    """Post a list, of which vLLM gives each rank its item."""
     engine.post("/update_weights", update_info=[{"handle": handle} for handle in handles])

@@ -10,7 +10,7 @@ from vllm.entrypoints.scale_out.token_in_token_out import serving
 
 
 async def _render(tokens: Sequence[int], container: Any, *_: Any) -> list[bytes] | None:
-    """With None, vLLM writes its own form, which the client reads and checks too."""
+    """Render the log-probabilities as an array. With None, vLLM writes its own form, which the client reads too."""
     rows = container.rows()
     if rows is None or not tokens or not np.array_equal(rows[0][:, 0], tokens):
         return None

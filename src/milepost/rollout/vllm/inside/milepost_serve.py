@@ -6,7 +6,7 @@ from functools import partial
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    """vLLM's own parser would take a misspelt flag for the one that it abbreviates."""
+    """Parse vLLM's arguments. Its own parser would take a misspelt flag for the one that it abbreviates."""
     from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 

@@ -27,7 +27,7 @@ class Receiver(WeightTransferEngine):
     update_info_cls = Update
 
     def init_transfer_engine(self, init_info: WeightTransferInitInfo) -> None:
-        """A handle needs no connection."""
+        """Do nothing, as a handle needs no connection."""
 
     def start_weight_update(self) -> None:
         # An FP8 model's attention has scales that no checkpoint of ours holds, which vLLM marks with -1.
@@ -52,7 +52,7 @@ class Receiver(WeightTransferEngine):
         finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
-        """There is nothing to close."""
+        """Do nothing, as there is nothing to close."""
 
 
 class Extension:
