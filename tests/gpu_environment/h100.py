@@ -37,7 +37,7 @@ META = torch.device("meta")
 kernels = defaultdict(set)
 """The names of the kernels that would have run, by who supplies them."""
 written = set()
-"""The storages on the meta device that something was copied into."""
+"""The storages on the meta device that something was copied or computed into."""
 
 
 def install():
@@ -141,13 +141,29 @@ def _load_modules_without_calling():
 
 
 def _compile_cute_kernels():
-    compile_kernel = cute.compile
+    describe = cute.runtime.from_dlpack
 
-    def compile_only(kernel, *arguments, **options):
-        compile_kernel(kernel, *arguments, **options)
+    def describe_on_host(tensor, *rest, **options):
+        """DLPack has no meta device, and the compiler needs only a tensor's type and layout."""
+        flat = torch.empty(tensor.untyped_storage().nbytes() + 256, dtype=torch.uint8, device="cpu")
+        aligned = -flat.data_ptr() % 256 // tensor.itemsize  # As CUDA's allocations are.
+        return describe(
+            flat.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), aligned), *rest, **options
+        )
+
+    cute.compile, cute.runtime.from_dlpack = _CompileOnly(cute.compile), describe_on_host
+
+
+class _CompileOnly:
+    def __init__(self, compile_kernel):
+        self.compile_kernel = compile_kernel
+
+    def __getitem__(self, options):
+        return _CompileOnly(self.compile_kernel[options])
+
+    def __call__(self, kernel, *arguments, **options):
+        self.compile_kernel(kernel, *arguments, **options)
         return lambda *_, **__: kernels["cute"].add(type(kernel).__name__)
-
-    cute.compile = compile_only
 
 
 class _Uncalled:
@@ -212,8 +228,9 @@ class _WithoutValues(TorchDispatchMode):
                 return operator.redispatch(
                     torch.DispatchKeySet(torch.DispatchKey.CUDA), *arguments, **options
                 )
-        if operator is aten.copy_.default and arguments[0].is_meta:
-            written.add(arguments[0].untyped_storage()._cdata)
+        target = arguments[0] if operator is aten.copy_.default else options.get("out")
+        if target is not None and target.is_meta:
+            written.add(target.untyped_storage()._cdata)
         reads = operator is aten._local_scalar_dense.default or (
             operator is aten._to_copy.default and options.get("device", META) != META
         )

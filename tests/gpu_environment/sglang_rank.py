@@ -10,12 +10,14 @@ import os
 import sys
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
 
 from milepost.models import Architecture, read_config
 from milepost.rollout.sglang import routes, server
+from milepost.rollout.sglang.fleet import NEVER_SENT
 from milepost.weights.shards import SCALE
 from tests.gpu_environment import h100
 
@@ -35,15 +37,20 @@ def our_tensors(folder):
 
 def leave_out_what_needs_a_device(folder):
     import deep_ep
+    import flashinfer
     import torch_memory_saver
 
     from tests.gpu_environment.deepep import Buffer
 
     deep_ep.Buffer, torch_memory_saver.torch_memory_saver = Buffer, MagicMock()
+    for name, module in [*sys.modules.items()]:  # It would refuse the meta device.
+        if name.startswith(flashinfer.__name__) and "get_compute_capability" in vars(module):
+            module.get_compute_capability = lambda _: (h100.PROPERTIES.major, h100.PROPERTIES.minor)
 
     from sglang.srt.distributed.parallel_state import GroupCoordinator
     from sglang.srt.layers.moe.fused_moe_triton import layer
     from sglang.srt.layers.moe.token_dispatcher import deepep
+    from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
     from sglang.srt.model_executor.runner import DecodeCudaGraphRunner, PrefillCudaGraphRunner
     from sglang.srt.model_loader import loader
 
@@ -53,8 +60,32 @@ def leave_out_what_needs_a_device(folder):
     )
     DecodeCudaGraphRunner.capture = PrefillCudaGraphRunner.capture = lambda _: None
     layer.get_global_expert_location_metadata = lambda: None  # Its table would be on the meta device.
+    make_scales = BaseKVCacheMethod.create_weights
+
+    def make_scales_on_host(method, layer):  # SGLang branches on their values.
+        with torch.device("cpu"):
+            make_scales(method, layer)
+
+    BaseKVCacheMethod.create_weights = make_scales_on_host
     deepep._is_mnnvl_fabric_supported = lambda: False
     loader.initialize_dummy_weights = lambda model: model.load_weights(our_tensors(folder))
+
+
+def plan_the_delta_rule_from_the_hosts_lengths():
+    """SGLang reads them back from the GPU, where ours are zeros."""
+    from sglang.srt.layers.attention.linear.kernels import gdn_flashinfer
+
+    plan = gdn_flashinfer.maybe_build_flashinfer_checkpoint_plan
+
+    def plan_on_host(batch, *rest):
+        names = ("extend_seq_lens", "extend_prefix_lens", "mamba_track_seqlens")
+        lengths = {name: torch.as_tensor(getattr(batch, f"{name}_cpu")) for name in names}
+        plan(
+            SimpleNamespace(**lengths, mamba_track_mask=torch.as_tensor(batch.mamba_prefill_track_mask_cpu)),
+            *rest,
+        )
+
+    gdn_flashinfer.maybe_build_flashinfer_checkpoint_plan = plan_on_host
 
 
 def start(line):
@@ -79,7 +110,9 @@ def missed_by_an_update(runner, folder):
     runner.model.load_weights(our_tensors(folder))
     runner.weight_updater.end_weight_update(run_post_load=True)
     buffers = [item for item in runner.model.named_buffers() if not _is_skip_weight_check(*item)]
-    tensors = (*runner.model.named_parameters(), *buffers)
+    # SGLang itself sets the cache's scales, which are on the host here.
+    parameters = [(name, each) for name, each in runner.model.named_parameters() if each.is_meta]
+    tensors = [item for item in (*parameters, *buffers) if not any(part in item[0] for part in NEVER_SENT)]
     return [name for name, tensor in tensors if tensor.untyped_storage()._cdata not in h100.written]
 
 
@@ -118,6 +151,7 @@ def main(line):
     h100.install()
     server.keep_megatron_out()
     leave_out_what_needs_a_device(folder := Path(line[0].removeprefix("--model-path=")))
+    plan_the_delta_rule_from_the_hosts_lengths()
     if server.NUMBER_ROUTERS in os.environ:
         routes.install()
     scheduler = start(line)

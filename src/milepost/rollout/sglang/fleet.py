@@ -18,7 +18,7 @@ from milepost.rollout.stages import stage_addresses
 
 CONCURRENT_REQUESTS = 512
 """For each engine."""
-_NEVER_SENT = ("visual.", ".axis_map")
+NEVER_SENT = ("visual.", ".axis_map")
 """No update would restore these: a vision tower, and the table by which Qwen3.5's rotation reads positions."""
 
 
@@ -79,7 +79,7 @@ class SGLangFleet(ServedFleet[Client]):
             server.client.post("/continue_generation")
 
     def _checksums(self, client: Client) -> set[tuple[str, str]]:
-        ranks = client.post("/weights_checker", action="checksum", skip_tensor_list=_NEVER_SENT)["ranks"]
+        ranks = client.post("/weights_checker", action="checksum", skip_tensor_list=NEVER_SENT)["ranks"]
         return {
             (name, f"{rank}:{value}")
             for rank, part in enumerate(ranks)
@@ -87,4 +87,4 @@ class SGLangFleet(ServedFleet[Client]):
         }
 
     def _randomize_weights(self, client: Client) -> None:
-        client.post("/weights_checker", action="reset_tensors", skip_tensor_list=_NEVER_SENT)
+        client.post("/weights_checker", action="reset_tensors", skip_tensor_list=NEVER_SENT)
