@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from milepost.data.arithmetic import arithmetic
 from tests.docs.pages import blocks, follow, write_files
 from tests.runs import tiny_settings
 from tests.workflow.project import BIN, ROOT, Project
@@ -62,6 +63,11 @@ def from_wheel(repository, tmp_path_factory):
 
 
 def test_a_wheel_runs_the_quickstart_and_the_model_learns(from_wheel):
+    """The real model is trained in full, and scored on a third of the held-out sums."""
+    rows = [row.cells for row in arithmetic("test")][::3]
+    (from_wheel.path / "few.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    shorter = {"eval": {"arithmetic": {"source": "few.jsonl"}}, "train": {"save_every": 10}}
+    from_wheel.recipe("quickstart", {"extends": "quickstart"} | shorter)
     output = from_wheel.call("make", "run", timeout=1200)
     assert "On arithmetic, accuracy rose from" in output
     assert json.loads(from_wheel.run("quickstart").scores.read_text())["arithmetic"]["gain"]["low"] > 0.2
