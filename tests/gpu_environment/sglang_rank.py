@@ -35,6 +35,13 @@ def our_tensors(folder):
             yield name, torch.empty(spec.shape, dtype=torch.bfloat16, device="meta")
 
 
+def set_cache_scales(_, layer):
+    """Give an FP8 model's cache the scales of 1 that SGLang would, after comparing values that we do not have."""
+    layer.k_scale_float = layer.v_scale_float = 1.0
+    for scale in (layer.k_scale, layer.v_scale):
+        scale.copy_(torch.ones(()))
+
+
 def leave_out_what_needs_a_device(folder):
     import deep_ep
     import flashinfer
@@ -60,13 +67,7 @@ def leave_out_what_needs_a_device(folder):
     )
     DecodeCudaGraphRunner.capture = PrefillCudaGraphRunner.capture = lambda _: None
     layer.get_global_expert_location_metadata = lambda: None  # Its table would be on the meta device.
-    make_scales = BaseKVCacheMethod.create_weights
-
-    def make_scales_on_host(method, layer):  # SGLang branches on their values.
-        with torch.device("cpu"):
-            make_scales(method, layer)
-
-    BaseKVCacheMethod.create_weights = make_scales_on_host
+    BaseKVCacheMethod.process_weights_after_loading = set_cache_scales
     deepep._is_mnnvl_fabric_supported = lambda: False
     loader.initialize_dummy_weights = lambda model: model.load_weights(our_tensors(folder))
 
@@ -110,8 +111,7 @@ def missed_by_an_update(runner, folder):
     runner.model.load_weights(our_tensors(folder))
     runner.weight_updater.end_weight_update(run_post_load=True)
     buffers = [item for item in runner.model.named_buffers() if not _is_skip_weight_check(*item)]
-    # SGLang itself sets the cache's scales, which are on the host here.
-    parameters = [(name, each) for name, each in runner.model.named_parameters() if each.is_meta]
+    parameters = runner.model.named_parameters()
     tensors = [item for item in (*parameters, *buffers) if not any(part in item[0] for part in NEVER_SENT)]
     return [name for name, tensor in tensors if tensor.untyped_storage()._cdata not in h100.written]
 
