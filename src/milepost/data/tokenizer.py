@@ -1,12 +1,12 @@
 """Loading a model's tokenizer, and checking that it is the one that the model was trained with."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from milepost.data.transformers_import import import_tokenizer_class, import_transformers
 from milepost.errors import UserError
+from milepost.models.config import tokenizer_problems
 
 _TEXT = "Let x = 12345.\n\nThen f(x), which isn't \\frac{1}{2}, is  \\boxed{-7}!"
 _SPECIAL = ("bos_token", "eos_token")
@@ -23,7 +23,7 @@ def load_checked(folder: Path) -> Any:
     """
     if not (folder / "tokenizer_config.json").is_file():
         raise UserError(f"{folder} has no tokenizer_config.json. Give a Hugging Face model's folder.")
-    for problem in code_problems(folder):
+    for problem in tokenizer_problems(folder):
         raise UserError(problem)
     try:
         tokenizer = _from_file(folder) if _needs_no_class(folder) else _through_class(folder)
@@ -32,16 +32,6 @@ def load_checked(folder: Path) -> Any:
     if (found := _round_trip(tokenizer)) != _TEXT:
         raise UserError(f"The tokenizer in {folder} changes text: {_TEXT!r} comes back as {found!r}.")
     return tokenizer
-
-
-def code_problems(folder: Path) -> Iterator[str]:
-    """Yield a problem if only the model's own code can build its tokenizer, as with Kimi-K2 and Moonlight."""
-    config = _read(folder / "tokenizer_config.json")
-    if "auto_map" in config and not (folder / "tokenizer.json").is_file():
-        yield (
-            f"The tokenizer in {folder} is the model's own code ({config.get('tokenizer_class')}), which Milepost "
-            "does not run; use a folder that has a tokenizer.json."
-        )
 
 
 def _needs_no_class(folder: Path) -> bool:

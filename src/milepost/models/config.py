@@ -1,7 +1,7 @@
 """Reading a model's small JSON files, and the sizes in them."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,17 @@ def text_model(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(text := config.get("text_config"), dict):
         return config
     return text | {key: value for key, value in config.items() if key != "text_config" and value is not None}
+
+
+def tokenizer_problems(folder: Path) -> Iterator[str]:
+    """Yield a problem if only the model's own code can build its tokenizer, as with Kimi-K2 and Moonlight."""
+    file = folder / "tokenizer_config.json"
+    config = read_object(file) if file.is_file() else {}
+    if "auto_map" in config and not (folder / "tokenizer.json").is_file():
+        yield (
+            f"The tokenizer in {folder} is the model's own code ({config.get('tokenizer_class')}), which Milepost "
+            "does not run; use a folder that has a tokenizer.json."
+        )
 
 
 def refuse_adapter(place: Path | str, files: Iterable[str] | None = None) -> None:

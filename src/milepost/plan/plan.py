@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from milepost.cluster.placement import Placement, count_nodes
-from milepost.data.tokenizer import code_problems
 from milepost.errors import UserError
 from milepost.launch.site import Site
 from milepost.models import Architecture
+from milepost.models.config import tokenizer_problems
 from milepost.models.keys import unknown_keys
 from milepost.plan import advice, engines, fit, grids, hardware, lora, pretraining, sft
 from milepost.plan import teacher as teaching
@@ -101,7 +101,7 @@ def make_plan(
     plan.problems += (faults := list(advice.reward_problems(recipe)))
     plan.problems += engines.config_problems(recipe, config) if config and recipe.tasks else ()
     if folder and any(folder.glob("tokenizer*")):
-        plan.problems += [*code_problems(folder), *advice.template_problems(recipe, folder)]
+        plan.problems += [*tokenizer_problems(folder), *advice.template_problems(recipe, folder)]
     else:
         plan.skipped.append("The tokenizer is not here yet: whether the reward and the chat template agree.")
     plan.problems += advice.function_problems(recipe) if folder and not faults else ()
