@@ -2,10 +2,12 @@ MILEPOST := -e .
 
 include envs/envs.mk
 
-.PHONY: test quick check-gpu lint docs lock
+.PHONY: test test-all quick check-gpu lint docs lock
 
-test: env $(VENV)/vllm/installed $(VENV)/transformer-engine/installed $(VENV)/trl/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+test: SELECT := -m "not long"
+test-all: export MILEPOST_EVERY_FAMILY := 1
+test test-all: env $(VENV)/vllm/installed $(VENV)/transformer-engine/installed $(VENV)/trl/installed
+	$(BIN)/pytest $(SELECT) --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 quick: env $(VENV)/trl/installed
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile

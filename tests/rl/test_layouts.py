@@ -1,7 +1,5 @@
 """Every parallel layout trains as one process does."""
 
-from itertools import product
-
 import pytest
 
 from tests.runs import column, layout, sampled, train
@@ -57,9 +55,15 @@ def test_the_comparison_can_fail(alone):
 
 # GSPO differs only in taking a response as a whole, so it meets the layouts that cut responses or batches.
 CUTTING = ("cp", "dp", "recompute and chunks", "tp 2, pp 2, ep 2", "tp 2, cp 2, ep 4")
+# These recur in a mix or under GSPO.
+RECURRING = ("tp", "pp", "cp", "ep", "dp", "recompute and chunks")
+CASES = [
+    *(pytest.param(name, "grpo", marks=pytest.mark.long if name in RECURRING else ()) for name in LAYOUTS),
+    *((name, "gspo") for name in CUTTING),
+]
 
 
-@pytest.mark.parametrize(("name", "algorithm"), [*product(LAYOUTS, ["grpo"]), *product(CUTTING, ["gspo"])])
+@pytest.mark.parametrize(("name", "algorithm"), CASES)
 def test_a_mixture_trains_as_in_one_process(folder, alone, name, algorithm):
     run = train(folder / f"{algorithm} {name}", *ALGORITHMS[algorithm], *LAYOUTS[name])
     assert_same(run, alone[algorithm])

@@ -45,6 +45,8 @@ LAYOUTS = {
     "llama3_8b": (tiny_config("llama", num_hidden_layers=2), layout(4)),
     "hyena_7b": (tiny_config("hyena"), [*layout(2, tp=2), "train.fp8=false"]),
 }
+# Another cell of the same sweep has their kinds of parallelism.
+RECURRING = ("nemotron_nano_30b.ep-4", "nemotron_nano_4b.pp2", "nemotron_nano_4b.tp4")
 
 
 def _preload_the_emulation():
@@ -66,7 +68,9 @@ def test_every_recipe_for_gpus_is_here():
     assert on_gpus - set(LAYOUTS) - same_layout == {"qwen3_235b_vllm_npu"}
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.long if name in RECURRING else ()) for name in LAYOUTS]
+)
 def test_a_shipped_layout_loads_updates_saves_and_resumes(name, emulating, tmp_path):
     config, shrunken = LAYOUTS[name]
     recipe = at_toy_widths(name, config, tmp_path, *shrunken)

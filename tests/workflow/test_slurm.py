@@ -126,6 +126,7 @@ def test_snakemake_ends_with_the_cause_when_a_job_is_cancelled_or_preempted(slur
     assert "line 2 of setup in the site file failed" in output and "Requeueing" not in output
 
 
+@pytest.mark.long
 def test_smollm2_trains_on_dapo_math_through_sglang_and_is_scored_on_aime(slurm, shared, tmp_path):
     """So small a model earns no reward there, so an entropy bonus makes its weights move."""
     project = project_on(slurm, tmp_path)
