@@ -152,7 +152,7 @@ def standing_in(reach=lambda phase: None):
             (exporting, "export", export),
             (rl, "TrainerGroup", lambda *_: Trainer(reach)),
             (rl, "Monitor", MagicMock(**{"return_value.training": lambda *_: ExitStack()})),
-            (rl, "Bucketer", MagicMock()),
+            (rl, "Shipment", MagicMock()),
             (rl, "start_fleet", lambda nodes, placement, recipe, folder, logs: Engine(folder, reach)),
             (start, "start_engine", start_engine),
         ):

@@ -117,7 +117,7 @@ def test_the_built_in_problems_need_a_marker_only_where_the_reward_does(prepared
 def test_chat(model):
     plain, thinking = Chat(model, Prompt()), Chat(model, Prompt(template={"enable_thinking": True}))
     assert plain.stop_tokens == (END, STOP)
-    assert (plain.opens_thinking, thinking.opens_thinking) == (False, True)
+    assert (plain.opens_thinking, thinking.opens_thinking, plain.can_think) == (False, True, True)
     assert thinking.decode(thinking.encode(problem("é , </think>"))) == "[user]é , </think>[assistant]<think>"
     with pytest.raises(UserError, match="enable_thinkng would do nothing"):
         Chat(model, Prompt(template={"enable_thinkng": False}))

@@ -23,7 +23,7 @@ SIZES = {"family": "qwen3", "num_hidden_layers": 1, "hidden_size": 16, "intermed
 
 
 def used_names():
-    """Yield what a package exports, and what the tests, benchmarks and docs import or take from a module."""
+    """Yield what a package exports, and what the tests, benchmarks and docs import, patch or take from a module."""
     for file in Path("src").rglob("__init__.py"):
         module = ".".join(file.parts[1:-1])
         if "__all__" in file.read_text():
@@ -42,17 +42,27 @@ def used_names():
         }
         yield from local.values()
         for node in nodes:
-            if (
-                isinstance(node, ast.Attribute)
-                and isinstance(node.value, ast.Name)
-                and node.value.id in local
-            ):
-                yield f"{local[node.value.id]}.{node.attr}"
+            match node:
+                case (
+                    ast.Attribute(ast.Name(owner), name)
+                    | ast.Call(args=[ast.Name(owner), ast.Constant(str(name)), *_])
+                ) if owner in local and name.isidentifier():
+                    yield f"{local[owner]}.{name}"
+                case ast.Constant(str(name)) if re.fullmatch(r"milepost(\.\w+){2,}", name):
+                    yield name
+
+
+def members(kind):
+    """Yield the name and parameters of each public method and property that Milepost gives a class."""
+    for owner in (each for each in kind.__mro__ if each.__module__.startswith("milepost")):
+        for key in (key for key in vars(owner) if key[0] != "_" and not key.startswith("model_")):
+            value = getattr(kind, key)
+            yield key, parameters(value) if inspect.isroutine(value) else None
 
 
 def find(name):
     module, _, path = name.partition(":")
-    with suppress(ImportError):
+    with suppress(ImportError, ValueError):
         resolve_name(f"{module}.{path.partition('.')[0]}:")
     return resolve_name(name)
 
@@ -122,11 +132,7 @@ def record(stem):
     for name in sorted(set(used_names())):
         with suppress(AttributeError):  # It belongs to an instance, or to a local variable of the same name.
             names[name] = parameters(value := find(name))
-            for key, method in (
-                inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else ()
-            ):
-                if key[0] != "_" and method.__module__.startswith("milepost"):
-                    names[f"{name}.{key}"] = parameters(method)
+            names |= {f"{name}.{key}": each for key, each in members(value)} if inspect.isclass(value) else {}
     sections = {"names": names, "commands": commands(), "keys": recipe_keys(), "ids": run_ids()}
     rows = ",\n".join(
         json.dumps([kind, name, value]) for kind in sections for name, value in sections[kind].items()

@@ -40,7 +40,7 @@ class Lossy(Bucketer):
 
 def test_a_dropped_tensor_stops_the_run_whatever_the_gap(tmp_path):
     with (
-        patch("milepost.rl.run.Bucketer", Lossy),
+        patch("milepost.rl.run.Shipment", Lossy),
         pytest.raises(GuardError, match=r"lacks model.layers.2.mlp.experts.5.up"),
     ):
         train(tmp_path / "run", "guards.logprob_gap=null")

@@ -110,7 +110,7 @@ class Misnamed(Bucketer):
 
 def test_a_tensor_that_sglang_drops_stops_the_run(tmp_path):
     with (
-        patch("milepost.rl.run.Bucketer", Misnamed),
+        patch("milepost.rl.run.Shipment", Misnamed),
         pytest.raises(GuardError, match=r"layers\.2\.mlp\.experts\.w13"),
     ):
         train(tmp_path / "run", "rollout.engine=sglang", "guards.logprob_gap=null")

@@ -347,7 +347,7 @@ class ShortOfAnExpert(Short):
     [(Short, r"layers\.2\.input_layernorm"), (ShortOfAnExpert, r"layers\.2\.mlp\.experts\S*w13")],
 )
 def test_a_tensor_that_vllm_does_not_get_stops_the_run(vllm, tmp_path, bucketer, name):
-    with patch("milepost.rl.run.Bucketer", bucketer), pytest.raises(GuardError, match=name):
+    with patch("milepost.rl.run.Shipment", bucketer), pytest.raises(GuardError, match=name):
         train(tmp_path / "run", *vllm, **SIZES)
 
 

@@ -111,6 +111,11 @@ class Chat:
         return is_thinking(self.render(_PROBE.prompt).rpartition(_PROBE.text)[2], opened_thinking=False)
 
     @cached_property
+    def can_think(self) -> bool:
+        """Whether the template or the vocabulary knows </think>."""
+        return "</think>" in self._template or "</think>" in self.tokenizer.get_vocab()
+
+    @cached_property
     def context(self) -> int | None:
         """How many tokens the model holds, prompt and response together."""
         return usable_context(self._config("config.json"))

@@ -221,7 +221,7 @@ def _rl_suggestions(recipe: Recipe) -> Iterator[str]:
     if algorithm.mis and algorithm.mis.level == "response" and rollout.max_tokens > _LONG_RESPONSE:
         yield (
             "The product of a long response's ratios often leaves the band of algorithm.mis, which favours short "
-            "responses. Monitor masked_share, or set algorithm.mis.level to geometric."
+            "responses. Watch masked_share, or set algorithm.mis.level to geometric."
         )
     if rollout.deepep and train.precision != "bf16":
         yield "DeepEP and its kernels take only bf16. Set train.precision to that, or remove rollout.deepep."

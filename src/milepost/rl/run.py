@@ -25,7 +25,7 @@ from milepost.rl.sampler import Sampler
 from milepost.rl.samples import Rollout
 from milepost.rl.stream import STATE, Stream
 from milepost.rl.teacher import Teacher
-from milepost.rollout.buckets import Bucketer
+from milepost.rollout.buckets import Shipment  # `Bucketer`, by the name that released programs patch here.
 from milepost.rollout.start import start_fleet
 from milepost.store import RunFolder, hash_json, write_atomically
 from milepost.store.contents import Unchanged
@@ -73,7 +73,7 @@ class RlJob(Job[Rollout]):
         self.weights.make_room()
         if offload:
             self.engines = start_fleet(nodes, placement, recipe, start.engine, folder.logs)
-        bucketer = Bucketer(start.hf, recipe.rollout.fp8, int(recipe.rollout.bucket_mib * 2**20))
+        bucketer = Shipment(start.hf, recipe.rollout.fp8, int(recipe.rollout.bucket_mib * 2**20))
         stale = self.step > 0 or "quantization_config" in read_config(start.hf)
         self.weights.connect(self.engines, bucketer, stale=stale)
         reading.check()

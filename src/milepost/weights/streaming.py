@@ -189,3 +189,6 @@ class _Writers:
                     f"{self.step}: {amount(written)} of {amount(total)} written, {rate}, {left} left"
                 )
         say(f"{self.step}: wrote {amount(total)} to {self.output.folder} in {duration(seconds)}, {rate}")
+
+
+_Run = _Writers  # Its released name.
