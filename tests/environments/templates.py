@@ -34,7 +34,11 @@ TOKENS = {
         ["<|assistant|>", "<|system|>", "[gMASK]"],
         _TAGS,
     ),
-    "gptoss": (["<|return|>"], ["<|call|>", "<|start|>", "<|end|>", "<|message|>", "<|channel|>"], []),
+    "gptoss": (
+        ["<|return|>"],
+        ["<|call|>", "<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>"],
+        [],
+    ),
     "deepseek": (
         _deepseeks("end of sentence"),
         [],

@@ -30,6 +30,7 @@ from tests.forked import forked_nodes
 from tests.lora.lives import load, scored_by
 from tests.models.tiny import tiny_config
 from tests.runs import column, tiny_recipe, untimed
+from tests.weights.folders import edit_json
 
 pytestmark = pytest.mark.slow
 
@@ -98,7 +99,7 @@ def test_a_killed_run_resumes_bit_for_bit_after_a_move(whole, tmp_path):
     assert hash_file(resumed.model / WEIGHTS) == hash_file(whole.model / WEIGHTS)
 
 
-def test_a_checkpoint_finds_its_own_base_and_takes_no_other(moved, tmp_path):
+def test_a_checkpoint_finds_its_own_base_and_takes_no_other(moved, tmp_path, capsys):
     results, run = moved
     export(run.checkpoint(3), tmp_path / "found")
     assert hash_file(tmp_path / "found" / WEIGHTS) == hash_file(run.model / WEIGHTS)
@@ -109,6 +110,13 @@ def test_a_checkpoint_finds_its_own_base_and_takes_no_other(moved, tmp_path):
             export(run.checkpoint(3), tmp_path / "given", given)
     export(run.checkpoint(3), tmp_path / "given", base)
     assert hash_file(tmp_path / "given" / WEIGHTS) == hash_file(run.model / WEIGHTS)
+    for folder in (base, run.checkpoint(3) / "hf"):
+        edit_json(folder / "config.json", auto_map={"AutoModel": "own.Model"})
+    export(run.checkpoint(3), tmp_path / "without code", base)
+    assert "lacks own.py" in capsys.readouterr().err
+    (base / "own.py").write_text("1 / 0")
+    export(run.checkpoint(3), tmp_path / "with code", base)
+    assert (tmp_path / "with code" / "own.py").read_text() == "1 / 0"
     record = run.checkpoint(3) / RECORD
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
     with pytest.raises(UserError, match="has format 2"):

@@ -137,6 +137,10 @@ def test_kimis_tokenizer_and_tool_calls_are_refused_by_name(tmp_path):
     code, calls = make_plan(recipe).problems
     assert "own code (TikTokenTokenizer)" in code and "Kimi-K2's tool calls" in calls
 
+    tokenizer["auto_map"] = {"AutoProcessor": "processing.Processor"}
+    (tmp_path / "model" / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    assert make_plan(recipe).problems == [calls]
+
 
 def test_a_model_that_is_published_in_fp8_is_on_the_disk_once():
     plan = make_plan(load_recipe("deepseek_v3"))

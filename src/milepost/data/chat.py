@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from tokenizers import decoders, pre_tokenizers
 
-from milepost.data.harmony import Harmony
+from milepost.data.harmony import CHANNEL, Harmony
 from milepost.data.problems import Messages, Problem
 from milepost.data.tokenizer import load_checked
 from milepost.errors import UserError
@@ -85,7 +85,7 @@ class Chat:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return a response's text, without special tokens other than those that mark thinking."""
-        if self._harmony and self._harmony.channel in tokens:
+        if self._harmony and (CHANNEL in self._template or self._harmony.channel in tokens):
             return self._harmony.as_thinking(list(tokens), self._text)
         return self._text(tokens)
 

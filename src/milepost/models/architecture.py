@@ -150,7 +150,7 @@ class Architecture(ABC):
         return {}
 
     def is_untrained(self, name: str) -> bool:
-        """Whether a folder's tensor lies outside the text model, and is carried along unchanged."""
+        """Say whether a folder's tensor lies outside the text model, and is carried along unchanged."""
         return False
 
     def cached_values(self, ranks: int) -> int:

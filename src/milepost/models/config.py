@@ -33,7 +33,8 @@ def tokenizer_problems(folder: Path) -> Iterator[str]:
     """Yield a problem if only the model's own code can build its tokenizer, as with Kimi-K2 and Moonlight."""
     file = folder / "tokenizer_config.json"
     config = read_object(file) if file.is_file() else {}
-    if "auto_map" in config and not (folder / "tokenizer.json").is_file():
+    named = config.get("auto_map") or {}  # Older files list the tokenizer's classes with no key.
+    if (isinstance(named, list) or "AutoTokenizer" in named) and not (folder / "tokenizer.json").is_file():
         yield (
             f"The tokenizer in {folder} is the model's own code ({config.get('tokenizer_class')}), which Milepost "
             "does not run; use a folder that has a tokenizer.json."

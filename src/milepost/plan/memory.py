@@ -129,7 +129,7 @@ def cache_bytes(recipe: Posttraining, engine: Parts) -> int:
 
 
 def parks(recipe: Recipe) -> bool:
-    """Whether the trainer's state waits on the host while the engines sample."""
+    """Say whether the trainer's state waits on the host while the engines sample."""
     return not recipe.rollout.nodes if recipe.train.offload is None else recipe.train.offload
 
 

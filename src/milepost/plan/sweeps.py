@@ -127,7 +127,7 @@ def _adds_tis(recipe: AnyRecipe) -> bool:
 
 
 def _shares_token_weights(recipe: AnyRecipe) -> bool:
-    """Whether GSPO's shared ratio gives each token the mean of its response's weights."""
+    """Say whether GSPO's shared ratio gives each token the mean of its response's weights."""
     if not isinstance(recipe, Recipe) or recipe.algorithm.name != "gspo" or recipe.teacher:
         return False
     mis = recipe.algorithm.mis

@@ -124,7 +124,7 @@ class Trainer:
         self.saves.append(checkpoint.Save(folder, self.model, state, background=background))
 
     def save_written(self) -> bool:
-        """Whether `finish_save` would have nothing to wait for on this rank."""
+        """Say whether `finish_save` would have nothing to wait for on this rank."""
         return self.saves[0].written.done()
 
     def finish_save(self) -> tuple[dict[str, str], int]:

@@ -55,6 +55,7 @@ class _Stream:
 def _answer_cuda_calls() -> None:
     stream = _Stream()
     answers = {
+        "is_available": lambda: False,  # On a node with GPUs, kernels would be chosen for them.
         "current_device": lambda: _CPU,
         "Stream": _Stream,
         "Event": _Stream,

@@ -56,19 +56,14 @@ def export(
     cast = _DTYPES[dtype] if dtype else None
     files = find_checkpoint(checkpoint)
     if record := AdapterRecord.read(checkpoint):
-        own = with_rope_scaling(read_description(checkpoint / DESCRIPTION), rope)
+        own = with_rope_scaling(_with_code(checkpoint / DESCRIPTION, hf_dir), rope)
         export_merged(checkpoint, record, folder, own, hf_dir, cast)
         return
     if not (hf_dir := hf_dir or _own_description(checkpoint)):
         raise UserError(
             f"{checkpoint} has no {DESCRIPTION}/{CONFIG}. Give the model's Hugging Face folder with --hf."
         )
-    description = with_rope_scaling(read_description(hf_dir), rope)
-    if lacking := [name for name in code_files(hf_dir) if name not in description]:
-        warn(
-            f"{hf_dir} lacks {', '.join(lacking)}, so the export will not load with trust_remote_code. "
-            "Give the original model's folder with --hf."
-        )
+    description = with_rope_scaling(_with_code(hf_dir), rope)
     architecture = Architecture.read(hf_dir)
     saved: dict[str, list[Saved]] = {}
     for each in read_parameters(files, architecture):
@@ -102,6 +97,19 @@ def export(
             details={"parameters": architecture.parameters},
         )
         output.finish(manifest, small)
+
+
+def _with_code(hf_dir: Path, base: Path | None = None) -> dict[str, bytes]:
+    """Return a folder's description, with any of the model's code that only an adapter's base has."""
+    code = {name: base / name for name in code_files(base)} if base else {}
+    description = {name: file.read_bytes() for name, file in code.items() if file.is_file()}
+    description |= read_description(hf_dir)
+    if lacking := [name for name in code_files(hf_dir) if name not in description]:
+        warn(
+            f"{hf_dir} lacks {', '.join(lacking)}, so the export will not load with trust_remote_code. "
+            "Give the original model's folder with --hf."
+        )
+    return description
 
 
 def _own_description(checkpoint: Path) -> Path | None:

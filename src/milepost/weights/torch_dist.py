@@ -201,7 +201,7 @@ def _check_chunks(folder: Path, name: str, key: Key) -> None:
 
 
 def _tile(boxes: list[Box], shape: tuple[int, ...]) -> bool:
-    """Whether boxes that lie within `shape` cover it exactly once."""
+    """Say whether boxes that lie within `shape` cover it exactly once."""
     disjoint = not any(all(map(overlap, a, b)) for a, b in combinations(boxes, 2))
     return disjoint and sum(prod(map(len, box)) for box in boxes) == prod(shape)
 

@@ -17,7 +17,7 @@ _MIDDLEWARE = ("milepost_guard.RequireKey", "milepost_logprobs.Packed")
 
 
 def raw_logprobs(recipe: Posttraining) -> bool:
-    """Whether vLLM's log-probabilities are from before the temperature, and not from after top-p and top-k.
+    """Say whether vLLM's log-probabilities are from before the temperature, and not from after top-p and top-k.
 
     The first are ours at temperature 1, and the second when nothing is truncated.
     """
