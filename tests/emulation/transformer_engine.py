@@ -43,6 +43,7 @@ def install(as_kernel=torch.no_grad()):  # noqa: B008
         setattr(triton, name, as_kernel(function))
     _report_an_h100()
     core = import_trainer("cpu")
+    _report_an_h100()  # The trainer has just denied it.
     _answer_further_cuda_calls()
     _behave_as_nccl()
     import_module("milepost.trainer.model").uses_transformer_engine = lambda device: True

@@ -180,3 +180,14 @@ def test_every_command_refuses_a_folder_with_an_adapter(tmp_path, command, place
     assert "holds a PEFT adapter" in str(result.exception)
     with pytest.raises(UserError, match="holds a PEFT adapter"):
         make_plan(load_recipe("quickstart", [f"model.source={model}"]))
+
+
+def test_the_advice_for_serving_a_shared_expert_in_fp8_works_at_once():
+    fp8 = ["rollout.fp8=true"]
+    advice = " ".join(make_plan(load_recipe("glm4_5_355b", fp8)).problems)
+    assert "set rollout.ep (32 works)" in advice and "set rollout.deepep" in advice
+    assert (
+        make_plan(load_recipe("glm4_5_355b", [*fp8, "rollout.ep=32", "rollout.deepep=auto"])).problems == []
+    )
+    [problem] = make_plan(load_recipe("deepseek_v3", ["rollout.deepep=null"])).problems
+    assert problem.endswith("set rollout.deepep.")

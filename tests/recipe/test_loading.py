@@ -55,7 +55,8 @@ def test_a_recipe_as_people_type_it(text):
     ("text", "message"),
     [
         ("train:\n  lrr: 1", r"mine.yaml, line 3: train.lrr is not a setting. Did you mean train.lr\?"),
-        ("lr: 1", "Did you mean `train: lr`"),
+        ("lr: 1", "Did you mean `train: lr`.* train.lr"),
+        ("extend: quickstart", r"Did you mean extends\?"),
         ("eval: {a: {source: arithmetic, sample: 2}}", r"Did you mean eval.a.samples\?"),
         (
             "train: {steps: 0}\nseed: x",

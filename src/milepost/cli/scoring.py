@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _SOURCES = "A file, a folder, a hub data set, or a short name such as aime-2024."
-_REWARDS = "math, deepscaler, gsm8k, last_number, choice, code, or module:function."
+_REWARDS = "math, deepscaler, gsm8k, last_number, choice, code, or file.py:function."
 
 RecipeOption = Annotated[
     str | None, typer.Option("--recipe", metavar="RECIPE", help="Take the settings from this recipe.")

@@ -103,7 +103,7 @@ def resolve_reward(reward: str) -> str:
     if reward.lower() in REWARDS:
         return reward.lower()
     if ":" not in reward:
-        raise UserError(f"There is no reward {reward!r}. Use {', '.join(REWARDS)}, or module:function.")
+        raise UserError(f"There is no reward {reward!r}. Use {', '.join(REWARDS)}, or file.py:function.")
     return f"{function_file(reward)}:{reward.rpartition(':')[2]}"
 
 

@@ -173,6 +173,7 @@ def dense_ranks(recipe: Posttraining) -> tuple[int, int]:
 def _fp8_dense_problems(recipe: Posttraining, model: Architecture) -> Iterator[str]:
     """Yield the same for what a mixture has besides its routed experts."""
     dense, shared = dense_ranks(recipe)
+    otherwise = "" if recipe.model.fp8_source else ", or rollout.fp8 to false"
     for name, width, parts, fix in (
         (
             "dense MLP",
@@ -185,7 +186,7 @@ def _fp8_dense_problems(recipe: Posttraining, model: Architecture) -> Iterator[s
         if recipe.rollout.engine == "sglang" and parts > 1 and width % (parts * FP8_BLOCK):
             yield (
                 f"SGLang cannot split the FP8 weights of a {name} of width {width} over {parts} ranks; "
-                f"set {fix}, or rollout.fp8 to false."
+                f"set {fix}{otherwise}."
             )
 
 
@@ -197,6 +198,8 @@ def _fp8_problems(recipe: Posttraining, model: Architecture) -> Iterator[str]:
         return
     fits = [n for n in range(1, size + 1) if size % n == 0 and width % (n * FP8_BLOCK) == 0]
     fix = "set rollout.fp8 to false"
+    if recipe.rollout.engine == "sglang" and model.shared_ffn % (size * FP8_BLOCK):
+        fits = fits[:1]  # The shared expert needs DeepEP, which spreads the experts over all ranks.
     if fits:
         fix = (
             f"set rollout.ep ({size // fits[-1]} works)"

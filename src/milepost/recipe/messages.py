@@ -61,7 +61,7 @@ def _describe(keys: Keys, finding: ErrorDetails, root: type[BaseModel]) -> str:
             wanted = "an http address with no password or query" if keys[1] == "url" else "a variable's name"
             return f"{name} should be {wanted}."
         case "string_pattern_mismatch":
-            return f"{name} is {value!r}, but should name a function, as module:function."
+            return f"{name} is {value!r}, but should name a function, as file.py:function or module:function."
         case "string_type" if isinstance(value, int | float):
             return f"{name} is {value!r}, but should be text. Put it in quotes."
     reason = finding["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -81,12 +81,12 @@ def _suggest(keys: Keys, root: type[BaseModel]) -> str:
         others := [words for kind, words in _KINDS.items() if keys[0] in kind.model_fields]
     ):
         return f"It is for {' and '.join(others)}{_BECAUSE.get(root, '')}."
-    siblings = [path[-1] for path in known if path[:-1] == section]
+    siblings = [path[-1] for path in known if path[:-1] == section] + ["extends"] * (not section)
     elsewhere = [".".join(path) for path in known if path[-1] == keys[-1] or ".".join(path) == keys[-1]]
     if close := get_close_matches(keys[-1].lower(), siblings, n=1, cutoff=0.8 if elsewhere else 0.6):
         return f"Did you mean {'.'.join((*keys[:-1], close[0]))}?"
     if elsewhere:
-        return f"Did you mean `{elsewhere[0].replace('.', ': ', 1)}`, indented under its section?"
+        return f"Did you mean `{elsewhere[0].replace('.', ': ', 1)}`, indented under its section? On a command line it is {elsewhere[0]}."
     return f"The settings there are: {', '.join(siblings)}."
 
 

@@ -261,7 +261,7 @@ def _resolve_function(reference: Reference, home: Path) -> str:
     if not colon or not module:
         raise UserError(
             f"{reference.setting} is {reference.value!r}, but should be "
-            f"{', '.join(MATHEMATICAL if built_in is REWARDS else built_in)}, or your own function as module:function."
+            f"{', '.join(MATHEMATICAL if built_in is REWARDS else built_in)}, or your own function as file.py:function."
             + " For other tasks than maths there are choice, code and judge."
             * (built_in is REWARDS)
         )

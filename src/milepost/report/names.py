@@ -1,6 +1,7 @@
 """From what a user types to runs' folders: a folder, a recipe's name or a sweep's."""
 
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 
 from milepost.errors import UserError
@@ -23,9 +24,11 @@ def find_runs(name: str, results: Path = RESULTS) -> list[Path]:
     homes = [] if is_path else _cells(name, home.parent)
     found = [_latest(each) for each in homes] if any(map(_runs_in, homes)) else _runs_in(home)
     if not found:
+        close = get_close_matches(name, [each.name for each in (results / "runs").glob("*")], n=1)
+        hint = f"Did you mean {close[0]}?" if close and close != [name] else "Unpack a bundle first."
         raise UserError(
             f"{name} is not a run's folder, which has a recipe.yaml, and {results / 'runs'} has no recipe or sweep "
-            "of that name. Unpack a bundle first."
+            f"of that name. {hint}"
         )
     return found
 

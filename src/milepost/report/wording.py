@@ -290,7 +290,7 @@ def describe_evaluation(evaluation: Evaluation) -> list[str]:
         ),
         *(f"part {name} {value:.3g}" for name, value in evaluation.part_means.items()),
         *([NO_ACCURACY] * (not evaluation.is_accuracy)),
-        f"{verdicts}; {percent(summary['cut_share'])} hit the limit",
+        f"{verdicts}; {percent(summary['cut_share'])} of all hit the limit",
         protocol(evaluation),
         *(f"Note: {note}" for note in evaluation_cautions(evaluation)),
     ]
