@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -22,6 +23,22 @@ app = typer.Typer(
 )
 for group in (projects, checkpoints, training, scoring, sharing, operations, importing, steps):
     app.add_typer(group.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"milepost {version('milepost')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None: ...
 
 
 def main() -> None:

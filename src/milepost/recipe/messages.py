@@ -86,7 +86,8 @@ def _suggest(keys: Keys, root: type[BaseModel]) -> str:
     if close := get_close_matches(keys[-1].lower(), siblings, n=1, cutoff=0.8 if elsewhere else 0.6):
         return f"Did you mean {'.'.join((*keys[:-1], close[0]))}?"
     if elsewhere:
-        return f"Did you mean `{elsewhere[0].replace('.', ': ', 1)}`, indented under its section? On a command line it is {elsewhere[0]}."
+        nested = elsewhere[0].replace(".", ": ", 1)
+        return f"Did you mean `{nested}`, indented under its section? On a command line it is {elsewhere[0]}."
     return f"The settings there are: {', '.join(siblings)}."
 
 
