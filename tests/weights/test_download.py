@@ -214,7 +214,8 @@ def test_the_command_uses_the_mirror(hub, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_model_goes_there_and_back(tmp_path):
-    download("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "hf")
+    commit = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # The same bytes, wherever the branch moves.
+    download("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "hf", commit)
     convert(tmp_path / "hf", tmp_path / "checkpoint")
     export(tmp_path / "checkpoint", tmp_path / "back")
     assert_same(load(tmp_path / "back"), load(tmp_path / "hf"))
