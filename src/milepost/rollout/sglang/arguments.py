@@ -54,6 +54,8 @@ def _options(recipe: Posttraining, folder: Path, site: Site) -> dict[str, Any]:
         # Without a number SGLang gives the cache most of the machine's memory.
         longest = max([rollout.max_tokens, *(protocol.max_tokens or 0 for protocol in recipe.eval.values())])
         options |= {"attention_backend": "torch_native", "max_total_tokens": max(8192, 4 * longest)}
+        # Each rank keeps a table with a whole context for each request. The default's 2,048 take 1.3 GB for DeepSeek.
+        options["max_running_requests"] = 128
     else:
         options |= {"mem_fraction_static": rollout.memory_fraction, "enable_memory_saver": site.takes_turns}
         # A node compiles some kernels inside its first forward passes, which SGLang would give 5 minutes.
