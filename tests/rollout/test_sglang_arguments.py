@@ -96,6 +96,15 @@ def test_sglang_accepts_all_eight_nodes_and_needs_its_routers_numbered(shared, t
     assert list(map(int, sizes)) == [1, 2, 4, 8, *range(16, 257, 8)]
 
 
+def test_a_cpu_rank_s_table_of_requests_is_small_at_deepseek_s_context(tmp_path):
+    """SGLang's table has four bytes for each position of each request that may run."""
+    recipe = load_recipe("deepseek_v3")
+    (tmp_path / "config.json").write_text(json.dumps(recipe.model.sizes))
+    [line] = command_lines(recipe, tmp_path, Site([Slot(0, 0)], ["127.0.0.1"], [30000], "cpu", False))
+    options = dict(word.split("=") for word in line if "=" in word)
+    assert 4 * int(options["--max-running-requests"]) * int(options["--context-length"]) < 100e6
+
+
 def test_options_pass_through_but_cannot_undo_the_placement(tmp_path):
     recipe = load_recipe(
         "qwen3_235b", ["rollout.options={chunked-prefill-size: 512, disable_radix_cache: true}"]
