@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from milepost.devices import CUDA
+from milepost.devices.kinds import CUDA
 from milepost.families.nemotron.scan import torch_scan, triton_scan
 
 
