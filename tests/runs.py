@@ -12,6 +12,8 @@ from tests.forked import forked_nodes
 from tests.models.tiny import tiny_config
 
 NOISE = "milepost.chain.noise:reward"
+# The tests name the commit of the quickstart's model, so that they get the same bytes wherever its branch moves.
+SMOLLM_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 
 def tiny_settings(family="qwen3_moe", **sizes):

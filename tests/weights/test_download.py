@@ -17,6 +17,7 @@ from milepost.store.hub import resolve_revision
 from milepost.weights.convert import convert
 from milepost.weights.download import download
 from milepost.weights.export import export
+from tests.runs import SMOLLM_COMMIT
 from tests.weights.folders import assert_same, contents, edit_json, flip_byte, load, times
 from tests.weights.hub_server import Hub
 
@@ -214,8 +215,7 @@ def test_the_command_uses_the_mirror(hub, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_model_goes_there_and_back(tmp_path):
-    commit = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # The same bytes, wherever the branch moves.
-    download("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "hf", commit)
+    download("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "hf", SMOLLM_COMMIT)
     convert(tmp_path / "hf", tmp_path / "checkpoint")
     export(tmp_path / "checkpoint", tmp_path / "back")
     assert_same(load(tmp_path / "back"), load(tmp_path / "hf"))

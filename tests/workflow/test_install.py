@@ -8,7 +8,7 @@ import pytest
 
 from milepost.data.arithmetic import arithmetic
 from tests.docs.pages import blocks, follow, write_files
-from tests.runs import tiny_settings
+from tests.runs import SMOLLM_COMMIT, tiny_settings
 from tests.workflow.project import BIN, ROOT, Project
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,7 @@ def test_a_wheel_runs_the_quickstart_and_the_model_learns(from_wheel):
     rows = [row.cells for row in arithmetic("test")][::3]
     (from_wheel.path / "few.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     shorter = {"eval": {"arithmetic": {"source": "few.jsonl"}}, "train": {"save_every": 10}}
-    from_wheel.recipe("quickstart", {"extends": "quickstart"} | shorter)
+    from_wheel.recipe("quickstart", {"extends": "quickstart", "model": {"revision": SMOLLM_COMMIT}} | shorter)
     output = from_wheel.call("make", "run", timeout=1200)
     assert "On arithmetic, accuracy rose from" in output
     assert json.loads(from_wheel.run("quickstart").scores.read_text())["arithmetic"]["gain"]["low"] > 0.2

@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 from milepost.recipe import load_recipe
 from milepost.store import MANIFEST, Manifest, is_locked
-from tests.runs import column, layout, tiny_settings, train, untimed
+from tests.runs import SMOLLM_COMMIT, column, layout, tiny_settings, train, untimed
 from tests.workflow.project import BIN, Project, wait_for
 from tests.workflow.slurm import INTERFACE, NODES, private_slurm
 
@@ -144,9 +144,8 @@ def test_smollm2_trains_on_dapo_math_through_sglang_and_is_scored_on_aime(slurm,
         "eval": {"aime-2024": aime},
     }
     # The cluster reaches no hub.
-    recipe["model"] = {
-        "source": snapshot_download(load_recipe("quickstart").model.source, allow_patterns=SMALL_FILES)
-    }
+    model = load_recipe("quickstart").model.source
+    recipe["model"] = {"source": snapshot_download(model, revision=SMOLLM_COMMIT, allow_patterns=SMALL_FILES)}
     project.recipe("main", recipe)
     project.snakemake(*WITH_SACCT, "train_main", timeout=1200)
     run = project.run("main")
