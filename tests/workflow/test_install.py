@@ -14,6 +14,7 @@ from tests.workflow.project import BIN, ROOT, Project
 pytestmark = pytest.mark.slow
 
 UV = BIN.parent / "uv" / "bin" / "uv"
+QUICKSTART = {"extends": "quickstart", "model": {"revision": SMOLLM_COMMIT}}
 
 
 def run(*command, cwd=None):
@@ -58,6 +59,7 @@ def from_wheel(repository, tmp_path_factory):
     run(UV, "build", "--quiet", "--wheel", "--out-dir", folder / "dist", repository)
     project = new_project(folder, *(folder / "dist").glob("*.whl"))
     shutil.rmtree(folder / "dist")
+    project.recipe("quickstart", QUICKSTART)
     yield project
     shutil.rmtree(project.path)
 
@@ -67,7 +69,7 @@ def test_a_wheel_runs_the_quickstart_and_the_model_learns(from_wheel):
     rows = [row.cells for row in arithmetic("test")][::3]
     (from_wheel.path / "few.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     shorter = {"eval": {"arithmetic": {"source": "few.jsonl"}}, "train": {"save_every": 10}}
-    from_wheel.recipe("quickstart", {"extends": "quickstart", "model": {"revision": SMOLLM_COMMIT}} | shorter)
+    from_wheel.recipe("quickstart", QUICKSTART | shorter)
     output = from_wheel.call("make", "run", timeout=1200)
     assert "On arithmetic, accuracy rose from" in output
     assert json.loads(from_wheel.run("quickstart").scores.read_text())["arithmetic"]["gain"]["low"] > 0.2
