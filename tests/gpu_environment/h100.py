@@ -219,6 +219,8 @@ class _WithoutValues(TorchDispatchMode):
                 if torch.is_tensor(arguments[0])
                 else torch.empty(1, dtype=torch.int, device=META)
             )
+            if operator.__name__ == "fwd.default":  # Attention's heads are as wide as its values.
+                like = like.new_empty(*like.shape[:-1], arguments[2].shape[-1])
             results = [torch.empty_like(like)] * len(operator._schema.returns)  # Attention, and its schedule.
             return tuple(results) if len(results) > 1 else next(iter(results), None)
         if (
