@@ -1,14 +1,11 @@
 """Mamba's Triton scan: interpreted on a CPU for its values, and compiled for Hopper at Nemotron-3-Nano's sizes."""
 
 import contextlib
-import json
-import subprocess
-import sys
 
 import torch
 
-from milepost.devices.kinds import CUDA
 from milepost.families.nemotron.scan import torch_scan, triton_scan
+from tests.gpu_environment.processes import in_a_process
 
 
 def results(scan, lengths, heads, size, groups, state, chunk, dtype, device):
@@ -39,15 +36,6 @@ def compiled():
     h100.install()
     results(triton_scan, (300, 212), 64, 64, 8, 128, 128, torch.bfloat16, "cuda")
     return sorted(h100.kernels["triton"])
-
-
-def in_a_process(function, **variables):
-    program = f"import json, {__name__} as test; print(json.dumps(test.{function.__name__}()))"
-    # With this each kernel has one set of block sizes, so that none is timed.
-    variables |= CUDA.variables("127.0.0.1") | {"MAMBA_DETERMINISTIC": "1"}
-    done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_the_kernels_give_the_torch_scans_values_and_gradients():
