@@ -78,7 +78,7 @@ def live(recipe, folder, device="cpu", resume=True):
         for kind in type(each).__mro__
     }
     seen["loaded"] = equal(start := weights(trainer), dict(read_tensors(hf)))
-    seen["logprobs"] = trainer.logprobs(examples)
+    seen["logprobs"], seen["replayed"] = trainer.logprobs(examples), trainer.logprobs(routed)
     seen["norms"] = [trainer.update(routed, loss).grad_norm for _ in range(2)]
     saved.mkdir(exist_ok=True)
     trainer.begin_save(saved, background=recipe.train.async_save)
@@ -108,7 +108,13 @@ def assert_alike(fused, local):
     print(f"Gradient norms: {fused['norms']} fused, {local['norms']} local.")
     assert min(local["norms"]) > 0.1
     assert fused["norms"] == pytest.approx(local["norms"], rel=0.02)
-    assert np.abs(np.concatenate(fused["logprobs"]) - np.concatenate(local["logprobs"])).mean() < 0.02
+    replayed, differences = (
+        np.abs(np.concatenate(fused[key]) - np.concatenate(local[key])) for key in ("replayed", "logprobs")
+    )
+    assert replayed.mean() < 0.02
+    # Where the recipe routes freely, rounding may send a few tokens to other experts. The rest must agree as well.
+    rerouted = differences > 0.1
+    assert rerouted.mean() < 0.05 and differences[~rerouted].mean() < 0.02
 
 
 def equal(found, expected):
