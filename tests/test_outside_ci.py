@@ -2,23 +2,25 @@
 
 import ast
 from pathlib import Path
-from pkgutil import resolve_name
 
 import pytest
+
+from tests.ranks import on_ranks
+from tests.releases import record
 
 ROOT = Path(__file__).parents[1]
 
 
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("milepost"):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def _find_all(names):
+    for name in names:
+        record.find(name)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", ["bench", "tests/gpu", "tests/gpu_environment"])
 def test_what_they_import_from_the_package_exists(folder):
-    names = {name for path in (ROOT / folder).rglob("*.py") for name in imported_names(path)}
+    """On a rank, as some of the modules patch torch."""
+    trees = [ast.parse(path.read_text()) for path in (ROOT / folder).rglob("*.py")]
+    names = {name for tree in trees for _, name in record.imports(ast.walk(tree))}
     assert names
-    for name in sorted(names):
-        resolve_name(name)
+    on_ranks(1, _find_all, sorted(names))

@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from tests.gpu_environment.processes import in_a_process
+from tests.gpu_environment.kernels import in_a_process, relative_errors
 
 
 def results(bounds, heads, size, dtype, device):
@@ -37,15 +37,13 @@ def interpreted():
 
     from milepost.families.qwen3_5.patches import without_kernels
 
-    triton.runtime.Autotuner._bench = lambda *_, **__: (
-        [1.0] * 3
-    )  # The first block sizes win, and none is timed.
+    # The first block sizes win, and none is timed.
+    triton.runtime.Autotuner._bench = lambda *_, **__: [1.0] * 3
     chunk_delta_h.range = lambda *bounds: map(Counter, range(*bounds))
     sizes = (0, 70, 71, 78, 141), 2, 16, torch.float32, "cpu"
     with_kernels = results(*sizes)
     without_kernels()
-    pairs = zip(with_kernels, results(*sizes), strict=True)
-    return [float((found - expected).abs().max() / expected.abs().max()) for found, expected in pairs]
+    return relative_errors(with_kernels, results(*sizes))
 
 
 def compiled():

@@ -5,7 +5,7 @@ import contextlib
 import torch
 
 from milepost.families.nemotron.scan import torch_scan, triton_scan
-from tests.gpu_environment.processes import in_a_process
+from tests.gpu_environment.kernels import in_a_process, relative_errors
 
 
 def results(scan, lengths, heads, size, groups, state, chunk, dtype, device):
@@ -26,8 +26,7 @@ def interpreted():
 
     torch.cuda.device, torch.cuda.get_device_properties = contextlib.nullcontext, lambda _: PROPERTIES
     sizes = (70, 1, 7, 18, 45), 4, 16, 2, 16, 32, torch.float32, "cpu"
-    pairs = zip(results(triton_scan, *sizes), results(torch_scan, *sizes), strict=True)
-    return [float((found - expected).abs().max() / expected.abs().max()) for found, expected in pairs]
+    return relative_errors(results(triton_scan, *sizes), results(torch_scan, *sizes))
 
 
 def compiled():

@@ -22,6 +22,13 @@ STORED = ["rollout.ahead=true", "rollout.nodes=1", "train.save_every=2", "train.
 SIZES = {"family": "qwen3", "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "head_dim": 4}
 
 
+def imports(nodes):
+    """Yield the local name and the full name of everything that is imported from the package."""
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("milepost"):
+            yield from ((each.asname or each.name, f"{node.module}:{each.name}") for each in node.names)
+
+
 def used_names():
     """Yield what a package exports, and what the tests, benchmarks and docs import, patch or take from a module."""
     for file in Path("src").rglob("__init__.py"):
@@ -32,14 +39,7 @@ def used_names():
     for file in (Path("README.md"), *Path("docs").glob("*.md")):
         texts += re.findall(r"^ *(from milepost\S* import [\w, ]+)$", file.read_text(), re.MULTILINE)
     for nodes in (list(ast.walk(ast.parse(text))) for text in texts):
-        imports = [
-            node
-            for node in nodes
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("milepost")
-        ]
-        local = {
-            each.asname or each.name: f"{node.module}:{each.name}" for node in imports for each in node.names
-        }
+        local = dict(imports(nodes))
         yield from local.values()
         for node in nodes:
             match node:
